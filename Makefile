@@ -1,0 +1,35 @@
+.PHONY: setup demo test lint peer pins
+
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+
+setup: $(INSTALLED)
+
+$(INSTALLED): requirements.txt pyproject.toml
+	scripts/make-venv
+	touch $@
+
+demo: setup
+	$(BIN)/stoker train tiny steps=800 run.project=demo \
+		"data.path=$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("stdlib"))')/*.py" "sample.prompt=def "
+
+test: setup
+	$(BIN)/pytest -n auto --maxprocesses 4
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# PyTorch and transformers: the independent reference of some tests, and the peer of the benchmarks.
+peer: .venv-peer/.installed
+
+.venv-peer/.installed: requirements-peer.txt
+	python3 -m venv .venv-peer
+	.venv-peer/bin/pip install -qq -r requirements-peer.txt
+	touch $@
+
+pins:
+	uv pip compile pyproject.toml --all-extras --group dev --universal --python-version 3.11 \
+		--generate-hashes --no-header --no-annotate --quiet -o requirements.txt

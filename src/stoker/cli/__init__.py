@@ -1,0 +1,1 @@
+"""One thin module a command. Each imports its heavy parts only when it runs."""

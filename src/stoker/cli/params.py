@@ -1,0 +1,16 @@
+from stoker.cli.shared import AsJson, ConfigSource, Overrides, need_trainer
+from stoker.common.safetext import strict_json
+
+
+def params(source: ConfigSource, overrides: Overrides = None, as_json: AsJson = False) -> None:
+    """Count a model's parameters without allocating them. The output is always JSON."""
+    need_trainer("params")
+    from stoker.train.config_loading import load_config
+
+    config = load_config(source, overrides or [])
+
+    from stoker.train.data.tokenizer import vocab_size
+    from stoker.train.models.size import parameter_counts
+
+    counts = parameter_counts(config.model.model_copy(update={"vocab": config.model.vocab or vocab_size(config.data)}))
+    print(strict_json({"total": sum(counts.values()), "components": counts}))

@@ -1,0 +1,123 @@
+"""The report as a person reads it in a terminal."""
+
+import numpy as np
+from rich.console import Console
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from stoker.common.safetext import printable
+from stoker.common.units import counted, duration, number
+from stoker.doctor import chart
+from stoker.doctor.finding import Finding
+from stoker.doctor.ledger import Ledger
+from stoker.doctor.report import Report, summary
+
+OUTCOME_STYLES = {"finished": "green", "running": "cyan", "failed": "red", "interrupted": "yellow", "unknown": "none"}
+_SEVERITY_STYLES = {"error": "bold red", "warning": "bold yellow", "info": "bold"}
+_MAX_METRICS = 14
+_BAR_CELLS = 30
+
+
+def plain(text: str, style: str = "") -> Text:
+    return Text(printable(text), style)
+
+
+def plain_table(*headers: str, left: int = 1) -> Table:
+    """A table whose first `left` columns hold text, and the rest numbers."""
+    table = Table(box=None, pad_edge=False, header_style="dim", show_header=any(headers))
+    for index, header in enumerate(headers):
+        table.add_column(header, justify="left" if index < left else "right", overflow="fold")
+    return table
+
+
+def headline(report: Report) -> str:
+    """What follows the outcome."""
+    parts = []
+    if (key := report.roles["train_loss"]) and (step := summary(report.series[key])["last_step"]) is not None:
+        parts.append(f"at step {step:,}")
+    if report.time:
+        parts.append(f"after {duration(report.time.total_s)}")
+    if len(report.history.attempts) > 1:
+        parts.append(f"in {counted(len(report.history.attempts), 'attempt')}")
+    return "".join(f" {part}" for part in parts) + (f": {report.cause.kind}" if report.cause else "")
+
+
+def loss_chart(report: Report, width: int) -> Text | None:
+    keys = [key for role in ("train_loss", "eval_loss") if (key := report.roles[role])]
+    shown = {key: report.series[key].latest() for key in keys}
+    if not shown:
+        return None
+    first = shown[keys[0]]
+    if np.isfinite(first.steps).any():
+        label, curves = "step", [chart.Curve(printable(k), s.steps, s.values) for k, s in shown.items()]
+    else:  # without steps, the order in the file places one curve against the other
+        label = "reading"
+        curves = [
+            chart.Curve(printable(k), np.searchsorted(np.sort(first.places), s.places, "right").astype(float), s.values)
+            for k, s in shown.items()
+        ]
+    placed = [chart.Curve(c.label, c.x[known], c.y[known]) for c in curves if (known := np.isfinite(c.x)).any()]
+    return chart.draw(placed[0], placed[1] if len(placed) > 1 else None, label, min(width, 100))
+
+
+def leading_metrics(report: Report) -> list[str]:
+    leading = [key for role in ("train_loss", "eval_loss") if (key := report.roles[role])]
+    return list(dict.fromkeys([*leading, *report.series]))
+
+
+def metric_row(report: Report, key: str) -> list[str]:
+    facts = summary(report.series[key])
+    values = (facts[name] for name in ("first", "last", "min", "max"))
+    return [key, f"{facts['count']:,}", *("" if value is None else number(value) for value in values)]
+
+
+def throughput_line(report: Report) -> str:
+    known = [(name, value) for name, value in report.throughput.items() if value is not None]
+    return ", ".join(f"{number(value)} {name.replace('_per_', '/')}" for name, value in known)
+
+
+def _time_table(ledger: Ledger) -> Table:
+    table = plain_table("", "", "")
+    table.add_column(style="cyan")
+    for category, seconds in ledger.by_category.items():
+        share = seconds / (ledger.total_s or 1)
+        table.add_row(category, duration(seconds), f"{share:.1%}", "█" * round(share * _BAR_CELLS))
+    table.add_row("total", duration(ledger.total_s), style="bold")
+    return table
+
+
+def print_finding(console: Console, report: Report, finding: Finding) -> None:
+    label = "Cause" if finding is report.cause else finding.severity.capitalize()
+    console.print(plain(f"\n{label}: {finding.kind}", _SEVERITY_STYLES[finding.severity]))
+    console.print(Padding(plain(finding.summary), (0, 0, 0, 2), expand=False))
+    for evidence in report.evidence(finding):
+        where = evidence.file if len(report.history.sources) > 1 else "line"
+        quote = Text.assemble(
+            plain(f"{where}{' ' if where == 'line' else ':'}{evidence.line}  ", "dim"), plain(evidence.text)
+        )
+        console.print(Padding(quote, (0, 0, 0, 4), expand=False))
+    console.print(Padding(Text.assemble(("Next: ", "bold"), plain(finding.advice)), (0, 0, 0, 2), expand=False))
+
+
+def print_report(console: Console, report: Report, all_metrics: bool = False) -> None:
+    outcome = Text(report.outcome, OUTCOME_STYLES[report.outcome])
+    console.print(Text.assemble(plain(f"{report.history.name}: "), outcome, headline(report), style="bold"))
+    for finding in report.findings:
+        print_finding(console, report, finding)
+    if (curves := loss_chart(report, console.width)) and console.encoding.startswith("utf"):
+        console.print("", curves, sep="\n")
+    if keys := leading_metrics(report):
+        table = plain_table("metric", "readings", "first", "last", "min", "max")
+        shown = keys if all_metrics or len(keys) <= _MAX_METRICS + 3 else keys[:_MAX_METRICS]
+        for key in shown:
+            table.add_row(*map(plain, metric_row(report, key)))
+        console.print("", table, sep="\n")
+        if len(shown) < len(keys):
+            console.print(Text(f"and {len(keys) - len(shown):,} more: --all-metrics lists them", "dim"))
+    if report.time:
+        console.print(Text("\nWhere the time went", "bold"), _time_table(report.time), sep="\n")
+    if rates := throughput_line(report):
+        console.print(Text(f"\nSteady throughput: {rates}"))
+    for text in report.history.skipped:
+        console.print(plain(f"Skipped: {text}", "yellow"))

@@ -1,0 +1,1 @@
+"""Other people's logs, read into the same history as Stoker's own runs."""

@@ -1,0 +1,1 @@
+"""The run record: event types and their files."""

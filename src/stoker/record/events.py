@@ -1,0 +1,68 @@
+"""The events of a run. Each is one line of JSON; `docs/record.md` describes the format."""
+
+from typing import Any, Literal
+
+import msgspec
+
+FORMAT = 1
+
+Category = Literal["queued", "startup", "compile", "steps", "data", "eval", "checkpoint", "redone", "down", "other"]
+Outcome = Literal["finished", "running", "failed", "interrupted", "unknown"]
+Number = float | Literal["nan", "inf", "-inf"]
+
+
+class Event(msgspec.Struct, tag_field="event", omit_defaults=True):
+    time: float  # seconds since the Unix epoch
+
+
+class Start(Event, tag="start"):
+    """Opens every file. `time` is when the process began, so that start-up is part of the run."""
+
+    format: int
+    host: str
+    pid: int
+    command: list[str] = []
+    stoker: str = ""
+
+
+class Config(Event, tag="config"):
+    values: dict[str, Any]
+
+
+class Metrics(Event, tag="metrics"):
+    values: dict[str, Number]
+    step: int | None = None
+
+
+class Span(Event, tag="span"):
+    """Seconds spent on one category since its previous span, up to `time`."""
+
+    category: Category
+    seconds: float
+    step: int | None = None
+
+
+class Note(Event, tag="note"):
+    """Something that happened, such as a checkpoint, a resume, a recompile or a caught error."""
+
+    kind: str
+    text: str
+    step: int | None = None
+    count: int = 1  # a repeated error is noted again with its running total
+
+
+class Console(Event, tag="console"):
+    stream: Literal["stdout", "stderr"]
+    text: str
+
+
+class Heartbeat(Event, tag="heartbeat"):
+    pass
+
+
+class Exit(Event, tag="exit"):
+    outcome: Outcome
+    reason: str = ""
+
+
+AnyEvent = Start | Config | Metrics | Span | Note | Console | Heartbeat | Exit

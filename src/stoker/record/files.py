@@ -1,0 +1,114 @@
+"""Append events to a file, and read them back."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+
+from stoker.common.errors import UserError
+from stoker.record.events import FORMAT, AnyEvent, Event
+
+MAX_LINE_BYTES = 16 << 20
+
+_encode = msgspec.json.Encoder().encode
+_decode = msgspec.json.Decoder(AnyEvent).decode
+
+
+def encode_line(event: Event) -> bytes:
+    try:
+        return _encode(event) + b"\n"
+    except UnicodeEncodeError:  # a file name or argument that is not valid Unicode
+        import json
+
+        return json.dumps(msgspec.to_builtins(event), ensure_ascii=False).encode(errors="replace") + b"\n"
+
+
+class EventWriter:
+    """One unbuffered write an event, so a killed process loses nothing that it had logged."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        self._torn = False
+
+    def write(self, event: Event) -> None:
+        line = encode_line(event)
+        if self._torn:  # end the half-written line, so that it spoils no other
+            line = b"\n" + line
+        written = os.write(self._descriptor, line)
+        self._torn = written < len(line)
+        if self._torn:
+            raise OSError(f"only part of an event fitted on the disk of {self.path}")
+
+    def sync(self) -> None:
+        os.fsync(self._descriptor)
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+
+def require_known_format(found: object, known: int, path: Path) -> None:
+    if isinstance(found, int) and found > known:
+        raise UserError(f"{path} has format {found}, and this Stoker reads formats up to {known}. Upgrade Stoker.")
+
+
+class _Versioned(msgspec.Struct):
+    format: int = 0
+
+
+class EventReader:
+    """Reads whole lines from where the last poll stopped. It holds no file open between polls."""
+
+    def __init__(self, path: Path, offset: int = 0) -> None:
+        self.path = path
+        self.offset = offset
+        self.line = 0
+        self.damaged = 0
+
+    def poll(self) -> Iterator[AnyEvent]:
+        with self.path.open("rb") as file:
+            file.seek(self.offset)
+            while raw := file.readline(MAX_LINE_BYTES):
+                size = len(raw)
+                while len(raw) == MAX_LINE_BYTES and not raw.endswith(b"\n"):
+                    raw = file.readline(MAX_LINE_BYTES)
+                    size += len(raw)
+                if not raw.endswith(b"\n"):
+                    return  # still being written
+                if self.offset == 0:
+                    raw = raw.removeprefix(b"\xef\xbb\xbf")
+                    self._check_format(raw)
+                self.offset += size
+                self.line += 1
+                try:
+                    event = _decode(raw)
+                except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+                    self.damaged += bool(raw.strip())
+                else:
+                    yield event
+
+    def _check_format(self, first_line: bytes) -> None:
+        try:
+            found = msgspec.json.decode(first_line, type=_Versioned).format
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            return
+        require_known_format(found, FORMAT, self.path)
+
+
+def last_events(path: Path, tail_bytes: int = 1 << 15) -> list[AnyEvent]:
+    """The events at the end of a file, without reading the rest."""
+    return list(EventReader(path, max(0, path.stat().st_size - tail_bytes)).poll())
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """Readers see the old file or the new one, never a part."""
+    partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

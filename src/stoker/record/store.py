@@ -1,0 +1,134 @@
+"""Where runs live: STORE/PROJECT/RUN/attempt-N/rank-R.*.jsonl."""
+
+import hashlib
+import os
+import re
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from stoker.common.errors import UserError, did_you_mean
+from stoker.record.events import FORMAT
+from stoker.record.files import require_known_format, write_atomically
+
+DEFAULT_PROJECT = "default"
+_PLAIN_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,99}")
+
+
+class RunInfo(msgspec.Struct):
+    """The content of `run.json`."""
+
+    id: str
+    project: str = DEFAULT_PROJECT
+    group: str | None = None
+    name: str | None = None
+    tags: list[str] = []
+    created: float = msgspec.field(default_factory=time.time)
+    format: int = FORMAT
+
+
+def new_run_id() -> str:
+    return "".join("abcdefghjkmnpqrstuvwxyz"[byte % 23] for byte in os.urandom(8))
+
+
+def folder_name(name: str) -> str:
+    """A name that stays inside its parent folder on any file system. Different names get different folders."""
+    if _PLAIN_NAME.fullmatch(name):
+        return name
+    digest = hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:12]
+    return f"{re.sub(r'[^A-Za-z0-9_]+', '-', name).strip('-')[:60]}~{digest}"
+
+
+def _numbered(folder: Path, prefix: str, suffix: str = "") -> dict[int, Path]:
+    pattern = re.compile(rf"{prefix}-(\d+){re.escape(suffix)}")
+    found = {int(match[1]): path for path in folder.iterdir() if (match := pattern.fullmatch(path.name))}
+    return dict(sorted(found.items()))
+
+
+@dataclass(frozen=True)
+class AttemptFolder:
+    path: Path
+    number: int
+
+    def events_file(self, rank: int) -> Path:
+        return self.path / f"rank-{rank}.events.jsonl"
+
+    def console_file(self, rank: int) -> Path:
+        return self.path / f"rank-{rank}.console.jsonl"
+
+    def ranks(self) -> list[int]:
+        return list(_numbered(self.path, "rank", ".events.jsonl"))
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @staticmethod
+    def is_run(path: Path) -> bool:
+        return (path / "run.json").is_file() and any(path.glob("attempt-*"))
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    def info(self) -> RunInfo:
+        """What `run.json` says. If it is damaged the events are still good, so the folders name the run."""
+        file = self.path / "run.json"
+        try:
+            content = msgspec.json.decode(file.read_bytes(), type=dict[str, object])
+            require_known_format(content.get("format"), FORMAT, file)
+            return msgspec.convert(content, RunInfo)
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            return RunInfo(self.path.name, self.path.parent.name, created=file.stat().st_mtime)
+
+    def write_info(self, info: RunInfo) -> None:
+        self.path.mkdir(parents=True, exist_ok=True)
+        write_atomically(self.path / "run.json", msgspec.json.format(msgspec.json.encode(info)) + b"\n")
+
+    def attempt(self, number: int) -> AttemptFolder:
+        return AttemptFolder(self.path / f"attempt-{number}", number)
+
+    def attempts(self) -> list[AttemptFolder]:
+        return [AttemptFolder(path, number) for number, path in _numbered(self.path, "attempt").items()]
+
+
+class Store:
+    def __init__(self, root: Path | None = None) -> None:
+        self.root = (root or Path(os.environ.get("STOKER_DIR") or "stoker-runs")).expanduser().absolute()
+
+    def runs(self) -> Iterator[RunFolder]:
+        return (RunFolder(file.parent) for file in sorted(self.root.glob("*/*/run.json")))
+
+    def folder(self, project: str, run_id: str) -> RunFolder:
+        return RunFolder(self.root / folder_name(project) / folder_name(run_id))
+
+    def open_run(self, info: RunInfo) -> RunFolder:
+        """The run's folder, made if it is new."""
+        run = self.folder(info.project, info.id)
+        if not (run.path / "run.json").exists():
+            run.write_info(info)
+        return run
+
+    def matches(self, reference: str) -> list[RunFolder]:
+        """The runs that `ID` or `PROJECT/ID` can mean."""
+        found = [file.parent for file in sorted(self.root.glob(f"*/{folder_name(reference)}/run.json"))]
+        splits = [(reference[:at], reference[at + 1 :]) for at, char in enumerate(reference) if char == "/"]
+        found += [path for split in splits if ((path := self.folder(*split).path) / "run.json").is_file()]
+        return [RunFolder(path) for path in found]
+
+    def find(self, reference: str) -> RunFolder:
+        """A run by its id, by `PROJECT/ID`, or by the path of its folder."""
+        found = self.matches(reference)
+        if len(found) > 1:
+            choices = ", ".join(f"{run.info().project}/{run.info().id}" for run in found)
+            raise UserError(f"Several projects have a run '{reference}'. Name one of: {choices}")
+        if found:
+            return found[0]
+        if RunFolder.is_run(Path(reference)):
+            return RunFolder(Path(reference).absolute())
+        hint = did_you_mean(reference, (run.path.name for run in self.runs()))
+        raise UserError(f"'{reference}' is neither a path nor a run in {self.root}.{hint}")

@@ -1,0 +1,58 @@
+"""Capture stdout and stderr at their file descriptors, so that messages from C++ and CUDA are kept too."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import tty
+from pathlib import Path
+
+from stoker.track import relay
+
+DRAIN_WAIT_S = 2.0
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError, AttributeError):
+            stream.flush()
+
+
+def _channel_like(descriptor: int) -> tuple[int, int]:
+    """A pipe, or in place of a terminal a pseudo-terminal, so that colours and progress bars still work."""
+    if not os.isatty(descriptor):
+        return os.pipe()
+    read_end, write_end = os.openpty()
+    tty.setraw(write_end)
+    relay.copy_window_size(descriptor, read_end)
+    return read_end, write_end
+
+
+class ConsoleCapture:
+    """A second process passes output on and records it. It outlives a crash, so the last line is kept."""
+
+    def __init__(self, file: Path) -> None:
+        _flush()
+        channels = {descriptor: _channel_like(descriptor) for descriptor in (1, 2)}
+        read_ends = [read_end for read_end, _ in channels.values()]
+        # The relay inherits this mask: signals that ask the job to stop must leave it running.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, relay.JOB_SIGNALS)
+        try:
+            command = [sys.executable, "-I", "-S", relay.__file__, str(file), *map(str, read_ends)]
+            self._relay = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=read_ends)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        self._originals = {descriptor: os.dup(descriptor) for descriptor in channels}
+        for descriptor, (read_end, write_end) in channels.items():
+            os.dup2(write_end, descriptor)
+            os.close(read_end)
+            os.close(write_end)
+
+    def close(self) -> None:
+        _flush()
+        for descriptor, original in self._originals.items():
+            os.dup2(original, descriptor)
+            os.close(original)
+        with contextlib.suppress(subprocess.TimeoutExpired):  # a child process may still hold the pipes
+            self._relay.wait(DRAIN_WAIT_S)

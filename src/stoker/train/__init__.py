@@ -1,0 +1,1 @@
+"""The trainer. No other package imports JAX."""

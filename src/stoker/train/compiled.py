@@ -1,0 +1,49 @@
+"""Compile ahead of time, so that compiling is timed apart from running and cannot happen again unseen."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import jax
+
+from stoker.train import hardware
+
+# Entered around each compile. It gets what changed, or None for the first.
+CompileWatcher = Callable[[str | None], AbstractContextManager[object]]
+
+
+def _signature(arguments: Any) -> dict[str, str]:
+    leaves = jax.tree.leaves_with_path(arguments)
+    return {f"argument {jax.tree_util.keystr(path)}": str(jax.typeof(leaf)) for path, leaf in leaves}
+
+
+class Compiled:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        watcher: CompileWatcher = lambda change: nullcontext(),
+        donate: tuple[int, ...] = (),
+        check_leaks: bool = False,
+    ) -> None:
+        self._jitted = jax.jit(function, donate_argnums=donate, compiler_options=hardware.compiler_options() or None)
+        self._watcher, self._check_leaks = watcher, check_leaks
+        self._executable: Any = None
+        self._signature: dict[str, str] = {}
+
+    def _compile(self, arguments: Any, change: str | None) -> None:
+        with self._watcher(change), jax.checking_leaks() if self._check_leaks else nullcontext():
+            self._executable = self._jitted.lower(*arguments).compile()
+            self._signature = _signature(arguments)
+
+    def __call__(self, *arguments: Any) -> Any:
+        if self._executable is None:
+            self._compile(arguments, None)
+        try:
+            return self._executable(*arguments)
+        except TypeError:  # an executable refuses arguments of another shape or type
+            old, new = self._signature, _signature(arguments)
+            name = next((name for name in old | new if old.get(name) != new.get(name)), None)
+            if name is None:
+                raise
+        self._compile(arguments, f"{name} changed from {old.get(name)} to {new.get(name)}")
+        return self._executable(*arguments)

@@ -1,0 +1,162 @@
+"""What a training run is: every config key, its type and its default. `docs/configuration.md` explains them."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+
+def _not_a_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return value
+
+
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [] if value is None else [value]
+
+
+def _comma_separated(value: Any) -> Any:
+    return [part.strip() for part in value.split(",") if part.strip()] if isinstance(value, str) else _as_list(value)
+
+
+_Int = Annotated[int, BeforeValidator(_not_a_boolean), Field(lt=2**31)]
+_Float = Annotated[float, BeforeValidator(_not_a_boolean), Field(allow_inf_nan=False)]
+Count = Annotated[_Int, Field(ge=1)]
+CountOrZero = Annotated[_Int, Field(ge=0)]
+Amount = Annotated[_Float, Field(ge=0)]
+Fraction = Annotated[_Float, Field(ge=0, le=1)]
+BelowOne = Annotated[_Float, Field(ge=0, lt=1)]
+Name = Annotated[str, Field(min_length=1, max_length=1000)]
+Paths = Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(_as_list)]
+Words = Annotated[tuple[str, ...], BeforeValidator(_comma_separated)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class DataConfig(Section):
+    path: Paths = ()
+    val_path: Paths = ()
+    val_fraction: BelowOne = 0.1
+    field: Name = "text"
+    tokenizer: Name = "bytes"
+    bpe_vocab: Annotated[_Int, Field(ge=258)] = 4096
+
+
+class ModelConfig(Section):
+    layers: Count = 4
+    heads: Count = 4
+    width: Count = 128
+    context: Count = 64
+    vocab: Count | None = None
+    dropout: BelowOne = 0.0
+    attention: Literal["auto", "plain"] = "auto"
+    float32_attention: bool = False
+    scale_by_inverse_layer: bool = False
+    z_loss: Amount = 0.0
+    recompute: bool = False
+
+    @model_validator(mode="after")
+    def _heads_divide_width(self) -> Self:
+        if self.width % self.heads:
+            raise ValueError(f"model.width ({self.width}) must be a multiple of model.heads ({self.heads})")
+        return self
+
+
+class OptimConfig(Section):
+    name: Literal["adamw"] = "adamw"
+    lr: Amount = 1e-3
+    beta1: BelowOne = 0.9
+    beta2: BelowOne = 0.99
+    eps: Annotated[_Float, Field(gt=0)] = 1e-8
+    weight_decay: Amount = 0.1
+    clip: Amount = 1.0
+    schedule: Literal["cosine", "linear", "exponential", "wsd", "constant"] = "cosine"
+    warmup: CountOrZero | None = None
+    final_fraction: Fraction = 0.1
+    decay_fraction: Fraction = 0.2
+    max_skipped: Count = 10
+
+    @model_validator(mode="after")
+    def _exponential_has_a_floor(self) -> Self:
+        if self.schedule == "exponential" and self.final_fraction == 0:
+            raise ValueError("an exponential schedule never reaches 0, so optim.final_fraction must be above 0")
+        return self
+
+
+class LogConfig(Section):
+    every: Count = 1
+    peak_tflops: Annotated[_Float, Field(gt=0)] | None = None
+    hooks: Words = ()
+
+
+class EvalConfig(Section):
+    every: CountOrZero = 500
+    max_tokens: Count = 131_072
+
+
+class CheckpointConfig(Section):
+    every: CountOrZero = 500
+    keep: Count = 3
+    keep_best: bool = True
+
+
+class SampleConfig(Section):
+    tokens: CountOrZero = 300
+    prompt: str = "\n"
+
+
+class RunConfig(Section):
+    project: Name = "default"
+    group: Name | None = None
+    name: Name | None = None
+    id: Name | None = None
+    tags: Words = ()
+
+
+class DebugConfig(Section):
+    check_leaks: bool = False
+
+
+class Config(Section):
+    steps: Count = 2000
+    batch: Count = 12
+    micro_batch: Count | None = None
+    seed: CountOrZero = 0
+    precision: Literal["fp32", "bf16", "auto"] = "auto"
+    init_from: Name | None = None
+    data: DataConfig = DataConfig()
+    model: ModelConfig = ModelConfig()
+    optim: OptimConfig = OptimConfig()
+    log: LogConfig = LogConfig()
+    eval: EvalConfig = EvalConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    sample: SampleConfig = SampleConfig()
+    run: RunConfig = RunConfig()
+    debug: DebugConfig = DebugConfig()
+
+    @model_validator(mode="after")
+    def _micro_batch_divides_batch(self) -> Self:
+        if self.batch % self.sequences_at_once:
+            raise ValueError(f"batch ({self.batch}) must be a multiple of micro_batch ({self.micro_batch})")
+        return self
+
+    @property
+    def sequences_at_once(self) -> int:
+        return min(self.micro_batch or self.batch, self.batch)
+
+    @property
+    def tokens_per_step(self) -> int:
+        return self.batch * self.model.context
+
+
+def flat_values(section: Section, prefix: str = "") -> dict[str, Any]:
+    """Each dotted key with its value."""
+    flat: dict[str, Any] = {}
+    for name, value in section:
+        flat |= flat_values(value, f"{prefix}{name}.") if isinstance(value, Section) else {prefix + name: value}
+    return flat
+
+
+KEYS = tuple(flat_values(Config()))

@@ -1,0 +1,139 @@
+"""From a preset or YAML file and `key=value` arguments to a checked config."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import pydantic
+import yaml
+
+from stoker.common.errors import UserError, did_you_mean
+from stoker.common.textfile import decode_whole
+from stoker.train.config import KEYS, Config
+
+PRESETS = {file.stem: file for file in sorted(Path(__file__).with_name("presets").glob("*.yaml"))}
+MAX_FILE_BYTES = 256 << 10
+MAX_NESTING = 8
+MAX_BASES = 8
+
+# YAML would read the id 007 as 7, the name `no` as false and 3e-4 as text. So scalars stay text until a key types them.
+_NULLS = ("null", "Null", "NULL", "~", "")
+_SECTIONS = {key.partition(".")[0] for key in KEYS if "." in key}
+_LISTS = ("data.path", "data.val_path", "log.hooks", "run.tags")
+_SCIENTIFIC = re.compile(r"\d+(\.\d*)?[eE]\+?\d{1,2}")
+
+
+def _compose(text: str, origin: str) -> yaml.Node | None:
+    try:
+        depth = 0
+        for event in yaml.parse(text):
+            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            if depth > MAX_NESTING:
+                raise UserError(f"{origin} nests deeper than {MAX_NESTING} levels.")
+        node: yaml.Node | None = yaml.compose(text)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UserError(f"{origin}{line} is not valid YAML: {error.problem}.") from error
+    except yaml.YAMLError as error:
+        raise UserError(f"{origin} is not YAML text.") from error
+    return node
+
+
+def _value(key: str, node: yaml.Node) -> Any:
+    if isinstance(node, yaml.ScalarNode):
+        return None if node.style is None and node.value in _NULLS else node.value
+    if isinstance(node, yaml.SequenceNode) and all(isinstance(item, yaml.ScalarNode) for item in node.value):
+        return [item.value for item in node.value]
+    raise UserError(f"{key} takes a value or a plain list of values.")
+
+
+def _entries(node: yaml.MappingNode, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, child in node.value:
+        key = prefix + (name.value if isinstance(name, yaml.ScalarNode) else "?")
+        if key in _SECTIONS and isinstance(child, yaml.MappingNode):
+            yield from _entries(child, f"{key}.")
+        elif key not in _SECTIONS or child.value:
+            yield key, _value(key if key == "base" else _known(key), child)
+
+
+def _known(key: str) -> str:
+    if key in KEYS:
+        return key
+    if key in _SECTIONS:
+        inside = ", ".join(known for known in KEYS if known.startswith(f"{key}."))
+        raise UserError(f"'{key}' is a section. Set one of its keys: {inside}")
+    same_ending = [known for known in KEYS if known.rpartition(".")[2] == key.rpartition(".")[2]]
+    hint = f" Did you mean '{same_ending[0]}'?" if len(same_ending) == 1 else did_you_mean(key, [*KEYS, *_SECTIONS])
+    raise UserError(f"Unknown config key '{key}'.{hint}")
+
+
+def _read(source: str, folder: Path, depth: int = 0) -> dict[str, Any]:
+    file = PRESETS.get(source) or folder / Path(source).expanduser()
+    if not file.exists() or file.is_dir():
+        hint = did_you_mean(source, PRESETS)
+        raise UserError(f"'{source}' is neither a preset ({', '.join(PRESETS)}) nor a YAML file.{hint}")
+    if depth > MAX_BASES:
+        raise UserError(f"{file}: `base` leads through more than {MAX_BASES} files, or in a circle.")
+    with file.open("rb") as stream:
+        content = stream.read(MAX_FILE_BYTES + 1)
+    if len(content) > MAX_FILE_BYTES:
+        raise UserError(f"{file} is over {MAX_FILE_BYTES >> 10} KiB, too large for a config. Data goes in data.path=.")
+    node = _compose(decode_whole(content).replace("\xa0", " "), str(file))
+    if not isinstance(node, yaml.MappingNode):
+        raise UserError(f"{file} should hold `key: value` lines, such as `steps: 1000`.")
+    values: dict[str, Any] = {}
+    for key, value in _entries(node):
+        if key in values:
+            raise UserError(f"{file} sets '{key}' twice.")
+        values[key] = value
+    base = values.pop("base", None)
+    return (_read(str(base), file.parent, depth + 1) if base else {}) | values
+
+
+def parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not equals:
+            raise UserError(f"'{override}' should be key=value, such as optim.lr=3e-4. Quote a glob that is a value.")
+        if _known(key) in _LISTS and text.startswith("[") and text.endswith("]"):
+            values[key] = _value(key, _compose(text, key) or yaml.ScalarNode("", ""))
+        else:
+            values[key] = None if text in _NULLS and key != "sample.prompt" else text
+    return values
+
+
+def _explain(problem: Mapping[str, Any]) -> str:
+    key = ".".join(part for part in problem["loc"] if isinstance(part, str))
+    message = problem["msg"].removeprefix("Value error, ").removeprefix("Input ").partition(", unable to parse")[0]
+    return f"{key} {message}, not {problem['input']!r}" if key in KEYS else message
+
+
+def _nested(values: Mapping[str, Any]) -> dict[str, Any]:
+    nested: dict[str, Any] = {}
+    for key, value in values.items():
+        section, _, name = key.rpartition(".")
+        (nested.setdefault(section, {}) if section else nested)[name] = value
+    return nested
+
+
+def build_config(values: Mapping[str, Any]) -> Config:
+    """A config from dotted keys."""
+    try:
+        return Config.model_validate(_nested(values))
+    except pydantic.ValidationError as error:
+        problems = error.errors()
+        for problem in problems:  # steps=1e5 is a whole number too
+            if problem["type"] == "int_parsing" and _SCIENTIFIC.fullmatch(problem["input"]):
+                return build_config({**values, ".".join(map(str, problem["loc"])): float(problem["input"])})
+        raise UserError("; ".join(map(_explain, problems)) + ".") from error
+
+
+def config_values(source: str, overrides: Sequence[str] = ()) -> dict[str, Any]:
+    """The dotted keys that the source and the overrides set."""
+    return _read(source, Path()) | parse_overrides(overrides)
+
+
+def load_config(source: str, overrides: Sequence[str] = ()) -> Config:
+    return build_config(config_values(source, overrides))

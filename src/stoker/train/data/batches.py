@@ -1,0 +1,85 @@
+"""Batches that depend on the seed and the step alone, so that a resume needs no state from the loader."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.train.data.tokenizer import Tokens
+
+Batch = NDArray[np.int32]  # [sequences, context + 1]: the inputs and, shifted by one, the targets
+_BLOCK = 2048
+
+
+def shuffled(positions: NDArray[np.int64], count: int, keys: NDArray[np.uint64]) -> NDArray[np.int64]:
+    """Where a permutation of range(count) sends these positions, with no table to build when an epoch begins.
+
+    It is a Feistel network over the next power of four, applied again to whatever lands outside the range.
+    """
+    half = np.uint64(max(1, ((count - 1).bit_length() + 1) // 2))
+    mask = (np.uint64(1) << half) - np.uint64(1)
+    result = positions.astype(np.uint64)
+    outside = np.ones(len(result), bool)
+    while outside.any():
+        left, right = result[outside] >> half, result[outside] & mask
+        for key in keys:
+            mixed = (right + key) * np.uint64(0x9E3779B97F4A7C15)
+            mixed = (mixed ^ (mixed >> np.uint64(32))) * np.uint64(0xBF58476D1CE4E5B9)
+            left, right = right, left ^ ((mixed >> np.uint64(32)) & mask)
+        result[outside] = (left << half) | right
+        outside = result >= count
+    return result.astype(np.int64)
+
+
+def windows(tokens: Tokens, starts: NDArray[np.int64], context: int) -> Batch:
+    return np.asarray(tokens[starts[:, None] + np.arange(context + 1)], np.int32)
+
+
+class TrainBatches:
+    """An epoch cuts the tokens into windows at an offset of its own, and visits each once in an order of its own.
+
+    Epochs follow each other as one endless stream, so every batch is full and nothing is left over.
+    """
+
+    def __init__(self, tokens: Tokens, context: int, batch: int, seed: int) -> None:
+        self._tokens, self._context, self._batch, self._seed = tokens, context, batch, seed
+        self.windows_per_epoch = max(1, len(tokens) // context - 1)
+        self._block: tuple[int, NDArray[np.int64]] = (-1, np.empty(0, np.int64))
+
+    def epoch_after(self, step: int) -> float:
+        return step * self._batch / self.windows_per_epoch
+
+    def _starts(self, samples: NDArray[np.int64]) -> NDArray[np.int64]:
+        epochs, positions = np.divmod(samples, self.windows_per_epoch)
+        offsets = len(self._tokens) - self.windows_per_epoch * self._context
+        starts = np.empty_like(samples)
+        for epoch in np.unique(epochs).tolist():
+            # SeedSequence, unlike NumPy's generators, promises the same numbers in every release.
+            keys = np.random.SeedSequence([self._seed, epoch]).generate_state(7, np.uint64).astype(np.uint64)
+            order = shuffled(positions[epochs == epoch], self.windows_per_epoch, keys[1:])
+            starts[epochs == epoch] = int(keys[0]) % offsets + order * self._context
+        return starts
+
+    def __getitem__(self, step: int) -> Batch:
+        """The batch of a step. The first step is 1."""
+        steps_a_block = max(1, min(_BLOCK, self.windows_per_epoch) // self._batch)  # shuffling is cheaper in bulk
+        block, index = divmod(step - 1, steps_a_block)
+        if self._block[0] != block:
+            size = steps_a_block * self._batch
+            self._block = block, self._starts(block * size + np.arange(size)).reshape(steps_a_block, -1)
+        return windows(self._tokens, self._block[1][index], self._context)
+
+
+@dataclass(frozen=True)
+class EvalSet:
+    windows: Batch  # padded with -1 where the text ends before the window does
+    target_bytes: int
+
+
+def eval_windows(tokens: Tokens, context: int, max_tokens: int) -> Batch:
+    """Windows that make each token a target once, or an even spread of them where that would be over `max_tokens`."""
+    count = -(-(len(tokens) - 1) // context)
+    kept = min(count, max(1, max_tokens // context))
+    positions = (np.arange(kept) * count // kept * context)[:, None] + np.arange(context + 1)
+    found = tokens[np.minimum(positions, len(tokens) - 1)].astype(np.int32)
+    return np.where(positions < len(tokens), found, np.int32(-1))

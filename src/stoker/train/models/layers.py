@@ -1,0 +1,76 @@
+"""The parts of a transformer other than attention. Activations are [tokens, features], the shape of one matmul."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+
+from stoker.train.models.compute import Compute
+
+NORM_EPSILON = 1e-5
+
+# Makes one parameter from its shape, mean and standard deviation. It may return a mere shape, to allocate nothing.
+Initializer = Callable[[tuple[int, ...], float, float], Any]
+
+
+class Linear(eqx.Module):
+    weight: jax.Array  # [inputs, outputs]
+    bias: jax.Array
+
+    @classmethod
+    def create(cls, make: Initializer, inputs: int, outputs: int, std: float) -> Self:
+        return cls(make((inputs, outputs), 0.0, std), make((outputs,), 0.0, 0.0))
+
+    def __call__(self, x: jax.Array, compute: Compute) -> jax.Array:
+        y = compute.product("ti,io->to", x, self.weight)
+        return y + self.bias.astype(y.dtype)
+
+
+@jax.custom_vjp
+def standardize(x: jax.Array) -> jax.Array:
+    """Zero mean and unit variance. The closed-form gradient takes fewer passes over memory than the derived one."""
+    return _standardize_forward(x)[0]
+
+
+def _standardize_forward(x: jax.Array) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+    centred = x - x.mean(-1, keepdims=True)
+    scale = jax.lax.rsqrt(jnp.square(centred).mean(-1, keepdims=True) + NORM_EPSILON)
+    return centred * scale, (centred * scale, scale)
+
+
+def _standardize_backward(kept: tuple[jax.Array, jax.Array], gradient: jax.Array) -> tuple[jax.Array]:
+    y, scale = kept
+    return (scale * (gradient - gradient.mean(-1, keepdims=True) - y * (gradient * y).mean(-1, keepdims=True)),)
+
+
+standardize.defvjp(_standardize_forward, _standardize_backward)
+
+
+class LayerNorm(eqx.Module):
+    weight: jax.Array
+    bias: jax.Array
+
+    @classmethod
+    def create(cls, make: Initializer, width: int) -> Self:
+        return cls(make((width,), 1.0, 0.0), make((width,), 0.0, 0.0))
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return standardize(x) * self.weight + self.bias
+
+
+@jax.checkpoint
+def gelu(x: jax.Array) -> jax.Array:
+    """GPT-2's tanh form. Working it out again for the gradient is cheaper than keeping its four intermediates."""
+    return jax.nn.gelu(x, approximate=True)
+
+
+def dropout(x: jax.Array, rate: float, key: jax.Array | None) -> jax.Array:
+    if key is None or not rate:
+        return x
+    return jnp.where(jax.random.bernoulli(key, 1 - rate, x.shape), x / (1 - rate), 0)
+
+
+def split_key(key: jax.Array | None, count: int) -> list[jax.Array | None]:
+    return [None] * count if key is None else list(jax.random.split(key, count))

@@ -1,0 +1,53 @@
+"""Live progress on stderr: a bar on a terminal, and a plain line now and then in a file."""
+
+import time
+from collections.abc import Mapping
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from stoker.common.safetext import printable
+from stoker.common.units import duration
+
+_REDRAW_S = 0.5
+_LINE_S = 5.0
+
+
+class ProgressDisplay:
+    def __init__(self, steps: int, done: int) -> None:
+        self._steps = steps
+        self._console = Console(stderr=True, highlight=False, markup=False, emoji=False)
+        self._live = self._console.is_interactive
+        columns = (MofNCompleteColumn(), BarColumn(bar_width=20), TextColumn("{task.description}", markup=False))
+        self._bar = Progress(*columns, console=self._console, auto_refresh=False, transient=True, redirect_stdout=False)
+        self._task = self._bar.add_task("compiling", total=steps, completed=done)
+        self._shown = 0.0
+        self._first: tuple[int, float] | None = None
+
+    def __enter__(self) -> Self:
+        if self._live:
+            self._bar.start()
+            self._console.show_cursor()  # a killed process could not bring it back
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._live:
+            self._bar.stop()
+
+    def say(self, text: str) -> None:
+        self._console.print(printable(text), soft_wrap=True)
+
+    def update(self, step: int, readings: Mapping[str, float]) -> None:
+        now = time.monotonic()
+        self._first = first_step, began = self._first or (step, now)
+        if now - self._shown < (_REDRAW_S if self._live else _LINE_S) and step < self._steps:
+            return
+        self._shown = now
+        status = f"loss {readings['train/loss']:.4f} | tokens/s {readings['perf/tokens_per_s']:,.0f}"
+        if first_step < step < self._steps:
+            status += f" | eta {duration((now - began) / (step - first_step) * (self._steps - step))}"
+        if self._live:
+            self._bar.update(self._task, completed=step, description=status, refresh=True)
+        else:
+            self.say(f"step {step}/{self._steps} | {status}")

@@ -1,0 +1,62 @@
+"""Text from a model, a token at a time, with a cache of keys and values."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import jax
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.common.errors import UserError
+from stoker.train.data.tokenizer import Tokenizer
+from stoker.train.models.compute import Compute
+from stoker.train.models.gpt import GPT
+
+_PROMPT_CHUNK = 64  # a long prompt goes in by chunks, the rest by single tokens: two compiled shapes in all
+
+
+@dataclass(frozen=True)
+class Sampler:
+    temperature: float = 0.8
+    top_k: int = 0
+    top_p: float = 1.0
+    seed: int = 0
+
+    def choose(self, logits: NDArray[np.float32], rng: np.random.Generator) -> int:
+        if not np.isfinite(logits).all():
+            raise UserError("The model's logits are not finite, so it cannot be sampled.")
+        if self.temperature == 0:
+            return int(logits.argmax())
+        likeliest = np.argsort(-logits)[: self.top_k or None]
+        cumulative = np.cumsum(np.exp((logits[likeliest].astype(np.float64) - logits.max()) / self.temperature))
+        kept = cumulative[: np.searchsorted(cumulative, self.top_p * cumulative[-1]) + 1]
+        return int(likeliest[np.searchsorted(kept, rng.random() * kept[-1])])
+
+
+def generate(model: GPT, prompt: Sequence[int], sampler: Sampler, vocab: int) -> Iterator[int]:
+    """Endless tokens below `vocab`. When the context is full, the model starts again from its second half."""
+    extend = jax.jit(partial(GPT.extend, compute=Compute()), donate_argnums=3)
+    rng, context, cache = np.random.default_rng(sampler.seed), model.config.context, model.empty_cache(1)
+    window, cached = list(prompt[-context:]), 0
+    while True:
+        while cached < len(window):
+            count = _PROMPT_CHUNK if len(window) - cached >= _PROMPT_CHUNK else 1
+            logits, cache = extend(
+                model, np.array([window[cached : cached + count]], np.int32), np.int32(cached), cache
+            )
+            cached += count
+        window.append(sampler.choose(np.asarray(logits)[0, :vocab], rng))
+        yield window[-1]
+        if len(window) > context:
+            window, cached = window[-max(1, context // 2) :], 0
+
+
+def sample_text(model: GPT, tokenizer: Tokenizer, prompt: str, count: int, sampler: Sampler) -> str:
+    """The prompt and its continuation, which ends early where the model ends the document."""
+    tokens = tokenizer.encode([prompt])[0].tolist() or [tokenizer.separator or 0]
+    for _, token in zip(range(count), generate(model, tuple(tokens), sampler, tokenizer.size), strict=False):
+        if token == tokenizer.separator:
+            break
+        tokens.append(token)
+    return tokenizer.decode(tokens)
