@@ -6,7 +6,6 @@
 import argparse
 import json
 import math
-import resource
 import time
 from pathlib import Path
 
@@ -54,7 +53,7 @@ class GPT(nn.Module):
         return functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
 
 
-def train(args: argparse.Namespace) -> dict[str, float]:
+def train(args: argparse.Namespace) -> None:
     torch.manual_seed(0)
     text = np.memmap(args.text, dtype=np.uint8, mode="r")
     model = GPT(args.layers, args.heads, args.width, args.context, args.gelu)
@@ -67,7 +66,6 @@ def train(args: argparse.Namespace) -> dict[str, float]:
     forward = torch.compile(model) if args.compile else model
     rng = np.random.default_rng(0)
     window = np.arange(args.context + 1)
-    ends = []
     with Path(args.log).open("w") as log:
         for step in range(args.steps):
             starts = rng.integers(len(text) - args.context, size=args.batch)
@@ -80,14 +78,7 @@ def train(args: argparse.Namespace) -> dict[str, float]:
             norm = nn.utils.clip_grad_norm_(weights, 1.0, foreach=True)
             optimizer.step()
             optimizer.zero_grad(set_to_none=True)
-            print(step, loss.item(), norm.item(), file=log, flush=True)
-            ends.append(time.perf_counter())
-    seconds = ends[-1] - ends[args.warmup - 1]
-    return {
-        "tokens_per_s": (args.steps - args.warmup) * args.batch * args.context / seconds,
-        "peak_memory_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
-        "loss": loss.item(),
-    }
+            print(time.time(), step, loss.item(), norm.item(), file=log, flush=True)
 
 
 def matmul_peak() -> dict[str, float]:
@@ -110,13 +101,16 @@ def main() -> None:
     parser.add_argument("--matmul-peak", action="store_true")
     parser.add_argument("--text")
     parser.add_argument("--log")
-    for name in ("layers", "heads", "width", "context", "batch", "steps", "warmup"):
+    for name in ("layers", "heads", "width", "context", "batch", "steps"):
         parser.add_argument(f"--{name}", type=int)
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
     parser.add_argument("--gelu", choices=["tanh", "none"], default="none", help="'none' is the exact GELU")
     parser.add_argument("--compile", action="store_true")
     args = parser.parse_args()
-    print(json.dumps(matmul_peak() if args.matmul_peak else train(args)))
+    if args.matmul_peak:
+        print(json.dumps(matmul_peak()))
+    else:
+        train(args)
 
 
 if __name__ == "__main__":

@@ -76,6 +76,8 @@ class EventReader:
                     size += len(raw)
                 if not raw.endswith(b"\n"):
                     return  # still being written
+                if size > MAX_LINE_BYTES:
+                    raw = b"too long"
                 if self.offset == 0:
                     raw = raw.removeprefix(b"\xef\xbb\xbf")
                     self._check_format(raw)

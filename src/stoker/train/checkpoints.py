@@ -1,9 +1,11 @@
 """Checkpoints: written aside by Orbax, made whole by one rename, and checked when they are read."""
 
+import functools
 import logging
 import os
 import re
 import shutil
+import sys
 import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -41,10 +43,19 @@ def _checksum(array: NDArray[Any]) -> int:
     return zlib.crc32(np.ascontiguousarray(array).view(np.uint8).data)
 
 
+@functools.cache
 def _orbax() -> Any:
     import orbax.checkpoint  # takes seconds, so only when needed
 
     logging.getLogger("absl").setLevel(logging.CRITICAL)  # each fault that it logs it also raises
+    show = sys.unraisablehook
+
+    def unless_an_echo(unraisable: Any) -> None:
+        # After a fault, which is reported, TensorStore's other reads and writes call back into Orbax's closed loop.
+        if not (unraisable.object is None and str(unraisable.exc_value) == "Event loop is closed"):
+            show(unraisable)
+
+    sys.unraisablehook = unless_an_echo
     return orbax.checkpoint
 
 

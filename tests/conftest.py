@@ -1,0 +1,48 @@
+import os
+import random
+
+import pytest
+from hypothesis import settings
+
+# Orbax can import cloud clients, which probe metadata addresses unless told not to.
+NOWHERE = "127.0.0.1:9"
+os.environ.update(
+    AWS_EC2_METADATA_DISABLED="true",
+    NO_GCE_CHECK="true",
+    GCE_METADATA_HOST=NOWHERE,
+    GCE_METADATA_ROOT=NOWHERE,
+    GCE_METADATA_IP=NOWHERE,
+    STORAGE_EMULATOR_HOST=f"http://{NOWHERE}",
+    GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false",
+    GOOGLE_APPLICATION_CREDENTIALS="/nonexistent",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    COLUMNS="200",
+)
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def own_folders(tmp_path, monkeypatch):
+    monkeypatch.setenv("STOKER_DIR", str(tmp_path / "store"))
+    monkeypatch.setenv("STOKER_CACHE", str(tmp_path / "cache"))
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def store():
+    from stoker.record.store import Store
+
+    return Store()
+
+
+@pytest.fixture
+def text_file(tmp_path):
+    """Sentences with enough pattern for a small model to learn."""
+    rng = random.Random(0)
+    parts = (["the cat", "a dog", "my horse"], ["sees", "likes", "follows"], ["the moon", "a river", "her friend"])
+    file = tmp_path / "text.txt"
+    file.write_text("".join(" ".join(map(rng.choice, parts)) + ".\n" for _ in range(400)))
+    return file

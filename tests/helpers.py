@@ -1,0 +1,72 @@
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+STOKER = [sys.executable, "-m", "stoker"]
+MICRO = ["model.layers=1", "model.heads=2", "model.width=16", "model.context=16", "batch=4", "sample.tokens=0"]
+
+
+def stoker(*arguments, status=0, **options):
+    done = subprocess.run([*STOKER, *map(str, arguments)], capture_output=True, text=True, timeout=300, **options)
+    assert done.returncode == status, done.stderr
+    return done
+
+
+def strict_loads(text):
+    return json.loads(text, parse_constant=lambda word: pytest.fail(f"{word} is not JSON"))
+
+
+def stoker_json(*arguments, **options):
+    return strict_loads(stoker(*arguments, "--json", **options).stdout)
+
+
+def refusal(*arguments):
+    """The one message with which a command turns down a user's mistake."""
+    done = stoker(*arguments, status=2)
+    assert "Traceback" not in done.stderr
+    return done.stderr.splitlines()[-1]
+
+
+def need(present, reason):
+    if not present:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def run_peer(script, *arguments, **options):
+    """Run a script with PyTorch, transformers and Lightning, which live in an environment of their own."""
+    python = ROOT / ".venv-peer/bin/python"
+    need(python.exists(), "needs PyTorch and transformers: run `make peer`")
+    command = [python, ROOT / "tests/peer" / script, *map(str, arguments)]
+    done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, timeout=600, **options)
+    assert done.returncode == 0, done.stdout.decode(errors="replace")
+    return done.stdout
+
+
+def wait_for(condition, seconds=120, pause=0.02):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(pause)
+    return result
+
+
+def train_here(text_file, *overrides):
+    """Train a very small model in this process, and give the result and the report."""
+    from stoker.doctor.report import diagnose
+    from stoker.record.loading import load_run
+    from stoker.record.store import Store
+    from stoker.train.attempt import run_attempt
+    from stoker.train.job import prepare
+
+    result = run_attempt(prepare("tiny", [*MICRO, f"data.path={text_file}", *overrides], Store()), Store())
+    return result, diagnose(load_run(result.run))
+
+
+def notes(report, kind):
+    return [placed.note for placed in report.history.notes if placed.note.kind == kind]

@@ -1,0 +1,60 @@
+import os
+import subprocess
+import sys
+import sysconfig
+import zipfile
+from pathlib import Path
+
+import pytest
+import typer
+from helpers import MICRO, ROOT, strict_loads
+
+from stoker.cli.main import app
+
+HEAVY = ("jax", "numpy", "pydantic", "rich", "yaml")
+TRAIN_EXTRA = ("jax", "equinox", "optax", "orbax", "tokenizers", "safetensors", "huggingface_hub")
+
+
+def test_importing_loads_no_heavy_library():
+    script = f"import stoker, sys; print([name for name in {HEAVY} if name in sys.modules])"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    """The built wheel, unpacked as an installer would."""
+    folder = tmp_path_factory.mktemp("wheel")
+    subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", folder], cwd=ROOT, check=True)
+    zipfile.ZipFile(next(folder.glob("*.whl"))).extractall(folder / "site")
+    return folder / "site"
+
+
+def run_installed(wheel, libraries, *arguments):
+    """With -S, the checkout's editable install is out of sight."""
+    environment = os.environ | {"PYTHONPATH": f"{wheel}{os.pathsep}{libraries}"}
+    return subprocess.run(
+        [sys.executable, "-S", "-m", "stoker", *arguments], env=environment, capture_output=True, text=True
+    )
+
+
+def test_the_wheel_trains_outside_the_checkout(wheel, text_file):
+    arguments = ("train", "tiny", *MICRO, f"data.path={text_file}", "steps=2", "--json")
+    assert strict_loads(run_installed(wheel, sysconfig.get_path("purelib"), *arguments).stdout)["outcome"] == "finished"
+
+
+def test_without_the_extra_train_says_what_to_install_and_the_rest_works(wheel, tmp_path):
+    (base := tmp_path / "base").mkdir()
+    for library in Path(sysconfig.get_path("purelib")).iterdir():
+        if not library.name.startswith(TRAIN_EXTRA):
+            (base / library.name).symlink_to(library)
+    done = run_installed(wheel, base, "train", "tiny")
+    assert done.returncode == 2 and "pip install '.[train]'" in done.stderr
+    assert "finished" in run_installed(wheel, base, "doctor", ROOT / "tests/stored/format-1").stdout
+
+
+def test_every_command_and_option_is_documented():
+    manual = (ROOT / "docs/commands.md").read_text()
+    for name, command in typer.main.get_command(app).commands.items():
+        section = manual.partition(f"## `stoker {name}")[2].partition("\n## ")[0]
+        options = [option for parameter in command.params for option in parameter.opts if option.startswith("--")]
+        assert section and [option for option in options if option not in section] == [], name

@@ -1,0 +1,109 @@
+import json
+
+import jax
+import numpy as np
+import pytest
+from helpers import need, run_peer, train_here
+
+from stoker.common.errors import UserError
+from stoker.train import huggingface
+from stoker.train.config_loading import load_config
+from stoker.train.data.tokenizer import ByteTokenizer
+from stoker.train.hub import model_file
+from stoker.train.models.compute import Compute
+from stoker.train.models.gpt import GPT
+from stoker.train.step import initial_state, make_train_step
+from stoker.train.trained import load_trained
+
+TEXT = "Zoë’s engine — built in 1843 — ran on steam.\n\nIt never stopped."  # noqa: RUF001
+
+
+@pytest.fixture
+def exported(tmp_path):
+    shape = [
+        "model.layers=3",
+        "model.width=32",
+        "model.context=128",
+        "model.vocab=256",
+        "model.scale_by_inverse_layer=1",
+    ]
+    rates = [
+        "optim.lr=0.01",
+        "optim.warmup=0",
+        "optim.schedule=constant",
+        "optim.clip=0.5",
+        "optim.eps=1e-5",
+        "batch=1",
+    ]
+    config = load_config("tiny", shape + rates)
+    model = jax.tree.map(lambda weight: 5 * weight if weight.ndim > 1 else weight, GPT.random(config.model, 0))
+    huggingface.write_folder(tmp_path / "exported", model, ByteTokenizer())
+    return config, model
+
+
+def test_published_gpt2_gives_the_logits_of_transformers():
+    name = "openai-community/gpt2"
+    try:
+        reachable = model_file(name, "config.json")
+    except UserError:
+        reachable = None
+    need(reachable, f"needs {name} from Hugging Face")
+    run_peer("gpt2_reference.py", name, TEXT, "reference.npz")
+    reference, trained = np.load("reference.npz"), load_trained(name)
+    assert trained.tokenizer.encode([TEXT])[0].tolist() == reference["tokens"][0].tolist()
+    logits = jax.jit(lambda model: model(reference["tokens"], Compute()))(trained.model)
+    assert np.abs(logits - reference["logits"]).max() < 1e-3
+
+
+def test_an_exported_model_loads_in_transformers_and_trains_alike(exported):
+    config, model = exported
+    run_peer("gpt2_reference.py", "exported", TEXT, "reference.npz", "train")
+    reference = np.load("reference.npz")
+    tokens = reference["tokens"].astype(np.int32)
+    assert bytes(tokens[0].tolist()) == TEXT.encode()
+    np.testing.assert_allclose(model(tokens, Compute()), reference["logits"], atol=1e-4)
+    state, train_step = initial_state(model, config), jax.jit(make_train_step(config, Compute()))
+    for step, expected in enumerate(reference["steps"], 1):
+        state, readings = train_step(state, tokens, step)
+        np.testing.assert_allclose(np.asarray(readings)[[0, 2]], expected, rtol=1e-4)
+    np.testing.assert_allclose(state.model(tokens, Compute()), reference["trained_logits"], atol=2e-3)
+
+
+def test_fine_tuning_starts_from_the_weights_and_resumes_without_them(text_file, tmp_path):
+    _, before = train_here(
+        text_file, "steps=100", "optim.lr=0.02", "run.id=base", "data.tokenizer=bpe", "data.bpe_vocab=280"
+    )
+    base = load_trained("base")
+    huggingface.write_folder(tmp_path / "exported", base.model, base.tokenizer)
+    tuning = ("init_from=exported", "optim.lr=0", "run.id=tuned")
+    _, after = train_here(text_file, "steps=1", *tuning)
+    assert after.series["eval/loss"].values[0] == pytest.approx(before.series["eval/loss"].values[-1])
+    with pytest.raises(UserError, match=r"model.layers=2 does not fit"):
+        train_here(text_file, "init_from=exported", "model.layers=2")
+    (tmp_path / "exported").rename("gone")
+    assert train_here(text_file, "steps=2", *tuning)[1].series["train/loss"].steps.tolist() == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"model_type": "llama"}, "not GPT-2"),
+        ({"n_layer": 4}, "h.3.ln_1.weight is missing"),
+        ({"n_embd": 64}, "has shape"),
+    ],
+)
+def test_a_folder_that_is_not_gpt2_is_named(exported, tmp_path, change, message):
+    file = tmp_path / "exported/config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | change))
+    with pytest.raises(UserError, match=message):
+        load_trained("exported")
+
+
+def test_cut_weights_and_pickles_are_refused(exported, tmp_path):
+    weights = tmp_path / "exported/model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:5000])
+    with pytest.raises(UserError, match="damaged"):
+        load_trained("exported")
+    weights.rename(weights.with_name("pytorch_model.bin"))
+    with pytest.raises(UserError, match="no pickles"):
+        load_trained("exported")

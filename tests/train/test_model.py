@@ -1,0 +1,178 @@
+import itertools
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental.pallas import tpu
+
+from stoker.train import hardware, optim
+from stoker.train.compiled import Compiled
+from stoker.train.config import ModelConfig, OptimConfig
+from stoker.train.config_loading import load_config
+from stoker.train.data.batches import EvalSet, eval_windows
+from stoker.train.evaluation import evaluate
+from stoker.train.models import attention
+from stoker.train.models.compute import Compute
+from stoker.train.models.gpt import GPT
+from stoker.train.models.size import flops_per_token
+from stoker.train.sampling import Sampler, generate
+from stoker.train.step import gradients, initial_state, make_train_step, score_batch
+
+KEY = jax.random.key(0)
+BATCH = np.random.default_rng(0).integers(50, size=(4, 17), dtype=np.int32)
+SHAPE = {"layers": 2, "heads": 2, "width": 16, "context": 16, "vocab": 50}
+
+
+def model(**options):
+    """With weights large enough that attention and the MLP matter."""
+    rng = np.random.default_rng(0)
+    config = ModelConfig(**SHAPE | options)
+    return GPT.create(lambda shape, mean, std: jnp.asarray(rng.normal(mean, 0.2, shape), jnp.float32), config)
+
+
+def flat_gradient(gpt, at_once=4, precision="fp32", key=KEY, platform="cpu"):
+    grads, readings = jax.jit(gradients, static_argnums=(2, 3))(gpt, BATCH, at_once, Compute(precision, platform), key)
+    return np.concatenate([np.ravel(leaf) for leaf in (*jax.tree.leaves(grads), readings)])
+
+
+def distance(a, b):
+    return np.linalg.norm(a - b) / np.linalg.norm(b)
+
+
+@pytest.mark.parametrize("at_once", [1, 2])
+def test_accumulated_gradients_equal_the_large_batch(at_once):
+    assert distance(flat_gradient(model(z_loss=0.1), at_once), flat_gradient(model(z_loss=0.1))) < 1e-5
+
+
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+def test_bf16_is_near_float32_but_not_the_same(platform):
+    assert 1e-4 < distance(flat_gradient(model(), precision="bf16", platform=platform), flat_gradient(model())) < 0.03
+
+
+def test_recomputing_changes_no_gradient_and_dropout_follows_its_key():
+    plain = flat_gradient(model(dropout=0.3))
+    assert distance(flat_gradient(model(dropout=0.3, recompute=True)), plain) < 1e-5
+    assert distance(flat_gradient(model(dropout=0.3), key=jax.random.key(1)), plain) > 0.1
+    np.testing.assert_array_equal(model(dropout=0.3)(BATCH[:, 1:], Compute()), model()(BATCH[:, 1:], Compute()))
+
+
+def test_z_loss_changes_the_gradient_and_not_the_logged_loss():
+    plain, penalised = flat_gradient(model()), flat_gradient(model(z_loss=0.1))
+    assert distance(penalised, plain) > 0.01
+    assert penalised[-2] == pytest.approx(plain[-2])
+
+
+def qkv(length, head_width=8, dtype=jnp.float32):
+    return tuple(jax.random.normal(KEY, (3, 1, 2, length, head_width), dtype))
+
+
+def jax_attention(q, k, v, scale):
+    q, k, v = (x.swapaxes(1, 2).astype(jnp.float32) for x in (q, k, v))
+    return jax.nn.dot_product_attention(q, k, v, scale=scale, is_causal=True).swapaxes(1, 2)
+
+
+@pytest.mark.parametrize("length", [7, 301])
+def test_blocked_attention_and_its_gradient_equal_jaxs(length):
+    def through(function):
+        return jax.jit(jax.value_and_grad(lambda parts: jnp.sin(function(parts)).sum()))(qkv(length))
+
+    ours = through(lambda parts: attention.causal(parts, 0.3, ModelConfig(), Compute(), None))
+    jax.tree.map(
+        partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-4), ours, through(lambda p: jax_attention(*p, 0.3))
+    )
+
+
+def test_float32_attention_keeps_large_scores_exact():
+    q, k, v = qkv(16)
+    exact = jax_attention(q, k, v, 30.0)
+
+    def error(**options):
+        return distance(attention.causal((q, k, v), 30.0, ModelConfig(**options), Compute("bf16"), None), exact)
+
+    assert error(float32_attention=True) < error() / 2
+
+
+def test_the_tpu_kernel_computes_the_same_in_its_interpreter():
+    parts = qkv(128, 64)
+    with tpu.force_tpu_interpret_mode():
+        mixed = attention.fused("pallas", *parts, 0.1)
+    np.testing.assert_allclose(mixed, jax_attention(*parts, 0.1), atol=1e-4)
+
+
+@pytest.mark.parametrize(("platform", "kernel"), [("tpu", "pallas"), ("cuda", "plain")])
+def test_the_step_lowers_for_accelerators(platform, kernel):
+    config = load_config("gpt2", ["model.layers=1", "model.vocab=50257"])
+    state = jax.eval_shape(partial(initial_state, config=config), GPT.abstract(config.model))
+    step = jax.jit(make_train_step(config, Compute("bf16", platform, kernel)))
+    batch = jax.ShapeDtypeStruct((config.batch, 1025), jnp.int32)
+    program = jax.export.export(step, platforms=[platform])(state, batch, np.int32(1)).mlir_module()
+    assert ("tpu_custom_call" in program) == (kernel == "pallas")
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="needs a device that has no fused kernel")
+@pytest.mark.parametrize("platform", ["gpu", "tpu"])
+def test_a_kernel_that_does_not_compile_falls_back_and_says_so(platform):
+    said = []
+    assert (
+        hardware.with_fused_attention(Compute("bf16", platform), ModelConfig(context=128), said.append).attention
+        == "plain"
+    )
+    assert len(said) == 1 and "plain attention is used" in said[0]
+
+
+@pytest.mark.parametrize("prompt_length", [3, 70])
+def test_sampling_with_the_cache_equals_running_the_whole_text(prompt_length):
+    gpt, text = model(context=80, scale_by_inverse_layer=True), list(range(5, 40)) * 2
+    text = text[:prompt_length]
+    text += itertools.islice(generate(gpt, tuple(text), Sampler(temperature=0), 50), 100)  # and past the context
+    logits = gpt(np.array([text[:80]]), Compute())[0]
+    assert text[prompt_length:81] == logits.argmax(-1)[prompt_length - 1 :].tolist()
+    assert text[81] == gpt(np.array([text[41:81]]), Compute())[0, -1].argmax()
+
+
+@pytest.mark.parametrize(
+    ("options", "shares"),
+    [({}, [0.1, 0.6, 0.3]), ({"top_k": 2}, [0, 2 / 3, 1 / 3]), ({"top_p": 0.5}, [0, 1, 0])],
+)
+def test_the_sampler_draws_in_proportion(options, shares):
+    rng, logits = np.random.default_rng(0), np.log(np.array([0.1, 0.6, 0.3], np.float32))
+    draws = [Sampler(temperature=1, **options).choose(logits, rng) for _ in range(3000)]
+    np.testing.assert_allclose(np.bincount(draws, minlength=3) / 3000, shares, atol=0.03)
+
+
+def test_evaluation_is_the_mean_over_tokens_whatever_the_padding():
+    gpt, tokens = model(), BATCH.ravel()[:40]
+    nats = sum(
+        -jax.nn.log_softmax(gpt(part[None, :-1], Compute())[0])[np.arange(len(part) - 1), part[1:]].sum()
+        for part in (tokens[:17], tokens[16:33], tokens[32:])
+    )
+    readings = evaluate(
+        Compiled(partial(score_batch, compute=Compute())), gpt, EvalSet(eval_windows(tokens, 16, 999), 78), 2
+    )
+    assert readings["eval/loss"] == pytest.approx(float(nats) / 39, rel=1e-5)
+    assert readings["eval/perplexity"] == pytest.approx(np.exp(nats / 39), rel=1e-4)
+    assert readings["eval/bits_per_byte"] == pytest.approx(nats / np.log(2) / 78, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "at_35"),
+    [("cosine", 0.1 + 0.9 * 0.853553), ("linear", 0.775), ("exponential", 0.1**0.25), ("wsd", 1), ("constant", 1)],
+)
+def test_schedules(name, at_35):
+    rate = optim.schedule(OptimConfig(lr=1, schedule=name, warmup=10), 110)
+    expected = [0.1, 1, at_35, 1 if name == "constant" else 0.1]
+    assert [float(rate(step)) for step in (1, 10, 35, 110)] == pytest.approx(expected, rel=1e-5)
+
+
+def test_the_flop_formula_agrees_with_xlas_count():
+    config = ModelConfig(layers=2, heads=2, width=256, context=64, vocab=256)
+    batch = jax.ShapeDtypeStruct((2, 65), jnp.int32)
+    lowered = jax.jit(gradients, static_argnums=(2, 3)).lower(GPT.abstract(config), batch, 2, Compute(), KEY)
+    assert lowered.cost_analysis()["flops"] == pytest.approx(flops_per_token(config) * 128, rel=0.05)
+
+
+def test_peaks_are_known_only_for_listed_hardware():
+    kinds = ("NVIDIA H100 80GB HBM3", "NVIDIA H100 PCIe", "TPU v5 lite", "cpu")
+    assert [hardware.peak_tflops(kind, "bf16") for kind in kinds] == [989, 756, 197, None]
