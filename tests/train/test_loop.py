@@ -91,7 +91,7 @@ def test_an_error_in_a_hook_is_shown_once_and_counted(text_file, tmp_path, capfd
         "def doubled(step, readings):\n    return {'twice': 2 * readings['train/loss']}\n"
     )
     _, report = train_here(text_file, "steps=21", "log.hooks=my_hooks:broken,my_hooks:doubled")
-    console = "\n".join(line.text for line in report.history.lines)
+    console = capfd.readouterr().err
     assert console.count("Traceback") == 1 and "in broken" in console and "21 times" in console
     assert [(f.kind, f.count) for f in report.findings] == [("repeated-error", 21)]
     assert report.outcome == "finished"

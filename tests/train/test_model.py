@@ -46,6 +46,25 @@ def test_accumulated_gradients_equal_the_large_batch(at_once):
     assert distance(flat_gradient(model(z_loss=0.1), at_once), flat_gradient(model(z_loss=0.1))) < 1e-5
 
 
+@pytest.mark.parametrize("amx", ["as found", "forced"])
+def test_the_fast_bf16_path_of_this_machine_gives_the_float32_gradient(amx, monkeypatch):
+    if amx == "forced":
+        monkeypatch.setattr(hardware, "_cpu_flags", lambda: {"amx_bf16"})
+    gpt, compute = model(width=128), hardware.compute_for(load_config("tiny", ["precision=bf16"]))
+    grads, readings = Compiled(lambda gpt: gradients(gpt, BATCH, 4, compute, KEY), compute)(gpt)
+    found = np.concatenate([np.ravel(leaf) for leaf in (*jax.tree.leaves(grads), readings)])
+    assert distance(found, flat_gradient(gpt)) < 0.1
+
+
+@pytest.mark.parametrize(
+    "flags, precision",
+    [("avx2 sse4a", "fp32"), ("avx512_bf16 sse4a", "bf16"), ("avx512_bf16", "fp32"), ("avx512_bf16 amx_bf16", "bf16")],
+)
+def test_auto_precision_follows_the_cpu(flags, precision, monkeypatch):
+    monkeypatch.setattr(hardware, "_cpu_flags", lambda: set(flags.split()))
+    assert hardware.faster_precision(ModelConfig()) == (precision if jax.__version_info__ >= (0, 12) else "fp32")
+
+
 @pytest.mark.parametrize("platform", ["cpu", "gpu"])
 def test_bf16_is_near_float32_but_not_the_same(platform):
     assert 1e-4 < distance(flat_gradient(model(), precision="bf16", platform=platform), flat_gradient(model())) < 0.03
@@ -149,7 +168,7 @@ def test_evaluation_is_the_mean_over_tokens_whatever_the_padding():
         for part in (tokens[:17], tokens[16:33], tokens[32:])
     )
     readings = evaluate(
-        Compiled(partial(score_batch, compute=Compute())), gpt, EvalSet(eval_windows(tokens, 16, 999), 78), 2
+        Compiled(partial(score_batch, compute=Compute()), Compute()), gpt, EvalSet(eval_windows(tokens, 16, 999), 78), 2
     )
     assert readings["eval/loss"] == pytest.approx(float(nats) / 39, rel=1e-5)
     assert readings["eval/perplexity"] == pytest.approx(np.exp(nats / 39), rel=1e-4)

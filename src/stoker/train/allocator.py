@@ -1,17 +1,30 @@
 """Keep freed memory in the process. It has to be set before JAX starts its threads."""
 
 import ctypes
+import mmap
 import os
 import platform
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+_HUGE_HEAP_BYTES = 2 << 30
 
 
 def keep_freed_memory() -> None:
     """glibc returns each step's large buffers to the kernel, and faulting them in again can double a CPU step."""
     if platform.libc_ver()[0] != "glibc" or "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", ""):
         return  # another C library, or the user has chosen
-    mallopt = ctypes.CDLL(None).mallopt
+    libc = ctypes.CDLL(None)
+    mallopt = libc.mallopt
     mallopt(_M_MMAP_MAX, 0)
     mallopt(_M_TRIM_THRESHOLD, -1)
     mallopt(_M_ARENA_MAX, 1)  # the arenas of other threads use mmap for large blocks whatever M_MMAP_MAX says
+    _ask_for_huge_pages(libc)
+
+
+def _ask_for_huge_pages(libc: ctypes.CDLL) -> None:
+    """Grow the heap once and mark it, which costs no memory until it is used. Later allocations come out of it."""
+    libc.malloc.restype = ctypes.c_void_p
+    if block := libc.malloc(ctypes.c_size_t(_HUGE_HEAP_BYTES)):
+        page = ctypes.c_void_p(block - block % mmap.PAGESIZE)
+        libc.madvise(page, ctypes.c_size_t(_HUGE_HEAP_BYTES), mmap.MADV_HUGEPAGE)
+        libc.free(ctypes.c_void_p(block))

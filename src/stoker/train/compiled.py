@@ -7,6 +7,7 @@ from typing import Any
 import jax
 
 from stoker.train import hardware
+from stoker.train.models.compute import Compute
 
 # Entered around each compile. It gets what changed, or None for the first.
 CompileWatcher = Callable[[str | None], AbstractContextManager[object]]
@@ -21,11 +22,14 @@ class Compiled:
     def __init__(
         self,
         function: Callable[..., Any],
+        compute: Compute,
         watcher: CompileWatcher = lambda change: nullcontext(),
         donate: tuple[int, ...] = (),
         check_leaks: bool = False,
     ) -> None:
-        self._jitted = jax.jit(function, donate_argnums=donate, compiler_options=hardware.compiler_options() or None)
+        self._jitted = jax.jit(
+            function, donate_argnums=donate, compiler_options=hardware.compiler_options(compute) or None
+        )
         self._watcher, self._check_leaks = watcher, check_leaks
         self._executable: Any = None
         self._signature: dict[str, str] = {}

@@ -15,7 +15,6 @@ from stoker.train.data.batches import EvalSet
 from stoker.train.data.cache import tokenized
 from stoker.train.data.dataset import eval_set, load_dataset
 from stoker.train.data.sources import find_files
-from stoker.train.models.compute import Compute
 from stoker.train.models.gpt import GPT
 from stoker.train.step import score_batch
 from stoker.train.trained import Trained
@@ -68,7 +67,7 @@ def evaluate_trained(trained: Trained, overrides: Sequence[str]) -> dict[str, fl
     if len(tokens) < 2:
         raise UserError("There is no text to evaluate on. Name some with data.path=FILE.")
     data = eval_set(tokens, trained.tokenizer, config)
-    compute = Compute("bf16" if config.precision == "bf16" else "fp32", hardware.device().platform)
-    score = Compiled(partial(score_batch, compute=compute))
+    compute = hardware.compute_for(config)
+    score = Compiled(partial(score_batch, compute=compute), compute)
     readings = evaluate(score, trained.model, data, min(config.sequences_at_once, len(data.windows)))
     return readings | {"eval/tokens": int(np.count_nonzero(data.windows[:, 1:] >= 0))}

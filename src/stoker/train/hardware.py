@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import psutil
 
-from stoker.train.config import ModelConfig
+from stoker.train.config import Config, ModelConfig
 from stoker.train.models import attention
 from stoker.train.models.compute import Compute, Precision
 
@@ -32,10 +32,23 @@ def _cpu_flags() -> set[str]:
     return set(next((line for line in lines if line.startswith("flags")), "").split())
 
 
+def _can_use_amx(config: ModelConfig) -> bool:
+    # The way to AMX is oneDNN, whose float32 products have given wrong results under XLA. So it must get none.
+    return jax.__version_info__ >= (0, 12) and "amx_bf16" in _cpu_flags() and not config.float32_attention
+
+
+def compute_for(config: Config) -> Compute:
+    platform, bf16 = device().platform, config.precision == "bf16"
+    return Compute("bf16" if bf16 else "fp32", platform, amx=bf16 and platform == "cpu" and _can_use_amx(config.model))
+
+
 def faster_precision(config: ModelConfig) -> Precision:
     """Decided by rule, not by a trial, so that the same command on the same machine gives the same losses."""
     if device().platform == "cpu":
-        has_kernels = jax.__version_info__ >= (0, 12) and bool(_cpu_flags() & {"avx512_bf16", "amx_bf16"})
+        # Only AMD's CPUs have SSE4a. Intel's run AVX-512 bf16 no faster than float32.
+        has_kernels = _can_use_amx(config) or (
+            jax.__version_info__ >= (0, 12) and {"avx512_bf16", "sse4a"} <= _cpu_flags()
+        )
         return "bf16" if has_kernels and config.width >= 128 else "fp32"
     capability = str(getattr(device(), "compute_capability", ""))  # NVIDIA cards before 8.0 have no bf16
     return "fp32" if capability.replace(".", "").isdigit() and float(capability) < 8 else "bf16"
@@ -56,10 +69,17 @@ def with_fused_attention(compute: Compute, config: ModelConfig, on_fallback: Cal
     return replace(compute, attention=kernel)
 
 
-def compiler_options() -> dict[str, Any]:
-    if device().platform == "gpu":  # a bitwise resume needs sums in a fixed order
-        return {"xla_gpu_deterministic_ops": True}
-    return {"xla_cpu_prefer_vector_width": 512} if device().platform == "cpu" and "avx512f" in _cpu_flags() else {}
+def compiler_options(compute: Compute) -> dict[str, Any]:
+    options: dict[str, Any] = {}
+    if compute.platform == "gpu":  # a bitwise resume needs sums in a fixed order
+        options["xla_gpu_deterministic_ops"] = True
+    if compute.platform == "cpu" and "avx512f" in _cpu_flags():
+        options["xla_cpu_prefer_vector_width"] = 512
+    if compute.amx:  # XLA's usual library has no AMX kernels, and oneDNN has
+        options["xla_cpu_use_onednn"] = True
+        options["xla_cpu_experimental_onednn_fusion_type"] = "LIBRARY_FUSION_TYPE_DOT"
+        options["xla_cpu_experimental_ynn_fusion_type"] = "LIBRARY_FUSION_TYPE_REDUCE"
+    return options
 
 
 def peak_tflops(kind: str, precision: str) -> float | None:

@@ -19,7 +19,6 @@ from stoker.train.data.batches import TrainBatches
 from stoker.train.data.dataset import eval_set
 from stoker.train.evaluation import evaluate
 from stoker.train.job import Job
-from stoker.train.models.compute import Compute
 from stoker.train.progress import ProgressDisplay
 from stoker.train.saver import Saver
 from stoker.train.speed import Speedometer
@@ -46,11 +45,16 @@ class Loop:
         self.speed = Speedometer(config, watch, job.done_steps)
         self.batches = TrainBatches(job.data.train, config.model.context, config.batch, config.seed)
         self.held_out = eval_set(job.data.held_out, job.data.tokenizer, config) if len(job.data.held_out) else None
-        compute = Compute("bf16" if config.precision == "bf16" else "fp32", hardware.device().platform)
-        compute = hardware.with_fused_attention(compute, config.model, partial(self.remark, "fallback"))
+        compute = hardware.with_fused_attention(
+            hardware.compute_for(config), config.model, partial(self.remark, "fallback")
+        )
         leaks = config.debug.check_leaks
-        self.train_step = Compiled(make_train_step(config, compute), partial(self.compiling, "steps"), (0,), leaks)
-        self.score_batch = Compiled(partial(score_batch, compute=compute), partial(self.compiling, "eval"), (), leaks)
+        self.train_step = Compiled(
+            make_train_step(config, compute), compute, partial(self.compiling, "steps"), (0,), leaks
+        )
+        self.score_batch = Compiled(
+            partial(score_batch, compute=compute), compute, partial(self.compiling, "eval"), (), leaks
+        )
 
     def run(self) -> tuple[Outcome, str]:
         """Train to the end, or until something stops it. Gives the outcome and the reason for it."""

@@ -9,23 +9,25 @@ import jax.numpy as jnp
 
 Precision = Literal["fp32", "bf16"]
 Kernel = Literal["plain", "cudnn", "pallas"]
+Pair = tuple[jax.Array, jax.Array]
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _bf16_product(spec: str, a: jax.Array, b: jax.Array) -> jax.Array:
-    return _bf16_forward(spec, a, b)[0]
+@partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _bf16_product(spec: str, amx: bool, a: jax.Array, b: jax.Array) -> jax.Array:
+    return _bf16_forward(spec, amx, a, b)[0]
 
 
-def _bf16_forward(spec: str, a: jax.Array, b: jax.Array) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+def _bf16_forward(spec: str, amx: bool, a: jax.Array, b: jax.Array) -> tuple[jax.Array, Pair]:
     a, b = a.astype(jnp.bfloat16), b.astype(jnp.bfloat16)
-    return jnp.einsum(spec, a, b, preferred_element_type=jnp.float32), (a, b)
+    result = jnp.bfloat16 if amx else jnp.float32  # XLA hands a product to AMX only if its result is bf16 too
+    return jnp.einsum(spec, a, b, preferred_element_type=result).astype(jnp.float32), (a, b)
 
 
-def _bf16_backward(spec: str, kept: tuple[jax.Array, jax.Array], gradient: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _bf16_backward(spec: str, amx: bool, kept: Pair, gradient: jax.Array) -> Pair:
     left, right, out = spec.replace("->", ",").split(",")
     return (
-        _bf16_forward(f"{out},{right}->{left}", gradient, kept[1])[0],
-        _bf16_forward(f"{left},{out}->{right}", kept[0], gradient)[0],
+        _bf16_forward(f"{out},{right}->{left}", amx, gradient, kept[1])[0],
+        _bf16_forward(f"{left},{out}->{right}", amx, kept[0], gradient)[0],
     )
 
 
@@ -37,11 +39,12 @@ class Compute:
     precision: Precision = "fp32"
     platform: str = "cpu"
     attention: Kernel = "plain"
+    amx: bool = False  # Intel's matrix unit
 
     def product(self, spec: str, a: jax.Array, b: jax.Array) -> jax.Array:
         """An einsum of two arrays at this precision."""
         if self.precision == "fp32":  # without "highest", GPUs and TPUs quietly drop bits of the mantissa
             return jnp.einsum(spec, a.astype(jnp.float32), b.astype(jnp.float32), precision="highest")
         if self.platform == "cpu":  # CPUs multiply bf16 quickly but do all else in float32, so results stay float32
-            return _bf16_product(spec, a, b)
+            return _bf16_product(spec, self.amx, a, b)
         return jnp.einsum(spec, a.astype(jnp.bfloat16), b.astype(jnp.bfloat16))
