@@ -13,6 +13,7 @@ from stoker.train import hardware, loop
 from stoker.train.checkpoints import CheckpointFolder
 from stoker.train.data.batches import TrainBatches
 from stoker.train.models import gpt
+from stoker.train.models.compute import Compute
 from stoker.train.trained import load_trained
 
 RECORDED = """train/loss train/accuracy train/lr train/grad_norm train/epoch eval/loss eval/perplexity
@@ -47,7 +48,6 @@ def test_a_run_learns_and_records_all_that_it_promises(text_file):
     np.testing.assert_allclose(series["perf/mfu"].values, series["perf/tflops"].values / 2)
     assert report.history.config["info.parameters.total"] == 7664
     assert report.history.config["precision"] == "fp32"
-    assert any("eval loss" in line.text for line in report.history.lines)
     assert result.sample.startswith("\n") and len(result.sample) == 31
 
 
@@ -59,7 +59,7 @@ def test_epoch_boundaries_leave_no_mark(text_file):
         load_trained("r").model,
         TrainBatches(np.frombuffer(text_file.read_bytes()[:180], np.uint8), 16, 4, 0),
     )
-    expected = [loop.score_batch(model, batches[step], loop.Compute())[0] / 64 for step in range(1, 13)]
+    expected = [loop.score_batch(model, batches[step], Compute())[0] / 64 for step in range(1, 13)]
     np.testing.assert_allclose(report.series["train/loss"].values, expected, rtol=1e-5)
     np.testing.assert_allclose(report.series["train/epoch"].values, np.arange(1, 13) * 4 / 10)
     assert [note.text for note in notes(report, "compile")] == [

@@ -58,6 +58,7 @@ def test_after_kill_9_the_losses_are_bitwise_those_of_an_unbroken_run(start, sto
     report = strict_loads(start(*settings).communicate()[0])
     assert start(*settings, "run.id=whole").communicate()[0]
     assert losses(store, "r") == losses(store, "whole")
+    assert any("eval loss" in line.text for line in load_run(store.find("whole")).lines)
     assert [step for step, _ in losses(store, "r")] == list(range(1, 601))
     assert (report["outcome"], report["attempts"]) == ("finished", 5)
     assert report["time"]["by_category"]["redone"] > 0 and report["time"]["by_category"]["down"] > 0
