@@ -172,7 +172,7 @@ def test_evaluation_is_the_mean_over_tokens_whatever_the_padding():
     )
     assert readings["eval/loss"] == pytest.approx(float(nats) / 39, rel=1e-5)
     assert readings["eval/perplexity"] == pytest.approx(np.exp(nats / 39), rel=1e-4)
-    assert readings["eval/bits_per_byte"] == pytest.approx(nats / np.log(2) / 78, rel=1e-5)
+    assert readings["eval/bits_per_byte"] == pytest.approx(float(nats) / np.log(2) / 78, rel=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,7 @@ def _cpu_flags() -> set[str]:
 
 
 def _can_use_amx(config: ModelConfig) -> bool:
-    # The way to AMX is oneDNN, whose float32 products have given wrong results under XLA. So it must get none.
+    # The way to AMX is oneDNN, into which XLA folds a product's scale and mask wrongly. Only bf16 products are guarded.
     return jax.__version_info__ >= (0, 12) and "amx_bf16" in _cpu_flags() and not config.float32_attention
 
 

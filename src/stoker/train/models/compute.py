@@ -19,8 +19,11 @@ def _bf16_product(spec: str, amx: bool, a: jax.Array, b: jax.Array) -> jax.Array
 
 def _bf16_forward(spec: str, amx: bool, a: jax.Array, b: jax.Array) -> tuple[jax.Array, Pair]:
     a, b = a.astype(jnp.bfloat16), b.astype(jnp.bfloat16)
-    result = jnp.bfloat16 if amx else jnp.float32  # XLA hands a product to AMX only if its result is bf16 too
-    return jnp.einsum(spec, a, b, preferred_element_type=result).astype(jnp.float32), (a, b)
+    if not amx:
+        return jnp.einsum(spec, a, b, preferred_element_type=jnp.float32), (a, b)
+    # XLA hands a product to AMX only if its result is bf16 too. Without the barrier it folds a following
+    # `* scale + mask` into the oneDNN call, and gets the two in the wrong order.
+    return jax.lax.optimization_barrier(jnp.einsum(spec, a, b)).astype(jnp.float32), (a, b)
 
 
 def _bf16_backward(spec: str, amx: bool, kept: Pair, gradient: jax.Array) -> Pair:
