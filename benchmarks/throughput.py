@@ -128,13 +128,16 @@ def main() -> None:
     parser.add_argument("--preset", default="tiny")
     parser.add_argument("--rounds", type=int, default=30)
     parser.add_argument("--steps", type=int, default=10, help="timed steps in a turn")
-    parser.add_argument("--precisions", nargs="+", default=["fp32", "bf16"], help="of the peer")
+    has_bf16 = "bf16" in Path("/proc/cpuinfo").read_text()  # without it, one large bf16 product takes PyTorch a minute
+    parser.add_argument(
+        "--precisions", nargs="+", default=["fp32", "bf16"] if has_bf16 else ["fp32"], help="of the peer"
+    )
     parser.add_argument(
         "--variant", action="append", default=[], help="a further Stoker, as 'key=value VARIABLE=value'"
     )
     args = parser.parse_args()
     config = load_config(args.preset)
-    peaks = json.loads(subprocess.check_output([*PEER, "--matmul-peak"]))
+    peaks = json.loads(subprocess.check_output([*PEER, "--matmul-peak", *args.precisions]))
     contenders: list[Contender] = []
 
     def enter(contender: Contender) -> None:

@@ -81,10 +81,11 @@ def train(args: argparse.Namespace) -> None:
             print(time.time(), step, loss.item(), norm.item(), file=log, flush=True)
 
 
-def matmul_peak() -> dict[str, float]:
+def matmul_peak(precisions: list[str]) -> dict[str, float]:
     """The best TFLOP/s of a few square products, for each precision."""
     peaks = {}
-    for name, dtype in (("fp32", torch.float32), ("bf16", torch.bfloat16)):
+    for name in precisions:
+        dtype = torch.bfloat16 if name == "bf16" else torch.float32
         best = 0.0
         for size in (1024, 2048):
             a = torch.randn(size, size).to(dtype)
@@ -98,7 +99,7 @@ def matmul_peak() -> dict[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--matmul-peak", action="store_true")
+    parser.add_argument("--matmul-peak", nargs="+", metavar="PRECISION")
     parser.add_argument("--text")
     parser.add_argument("--log")
     for name in ("layers", "heads", "width", "context", "batch", "steps"):
@@ -108,7 +109,7 @@ def main() -> None:
     parser.add_argument("--compile", action="store_true")
     args = parser.parse_args()
     if args.matmul_peak:
-        print(json.dumps(matmul_peak()))
+        print(json.dumps(matmul_peak(args.matmul_peak)))
     else:
         train(args)
 
