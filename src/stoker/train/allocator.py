@@ -5,8 +5,11 @@ import mmap
 import os
 import platform
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+import psutil
+
+_M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = 1, -1, -4, -8
 _HUGE_HEAP_BYTES = 2 << 30
+_TOLERATED_GROWTH = 1.2
 
 
 def keep_freed_memory() -> None:
@@ -15,6 +18,7 @@ def keep_freed_memory() -> None:
         return  # another C library, or the user has chosen
     libc = ctypes.CDLL(None)
     mallopt = libc.mallopt
+    mallopt(_M_MXFAST, 0)  # small free blocks merge with their neighbours, so large ones stay whole
     mallopt(_M_MMAP_MAX, 0)
     mallopt(_M_TRIM_THRESHOLD, -1)
     mallopt(_M_ARENA_MAX, 1)  # the arenas of other threads use mmap for large blocks whatever M_MMAP_MAX says
@@ -28,3 +32,21 @@ def _ask_for_huge_pages(libc: ctypes.CDLL) -> None:
         page = ctypes.c_void_p(block - block % mmap.PAGESIZE)
         libc.madvise(page, ctypes.c_size_t(_HUGE_HEAP_BYTES), mmap.MADV_HUGEPAGE)
         libc.free(ctypes.c_void_p(block))
+
+
+class HeapTrimmer:
+    """A small allocation can land in the block that a step's buffers used, and then the next step takes another.
+
+    Left alone, that adds the buffers' size to the process again and again. This returns the abandoned blocks.
+    """
+
+    def __init__(self) -> None:
+        self._trim = ctypes.CDLL(None).malloc_trim if platform.libc_ver()[0] == "glibc" else None
+        self._process, self._usual = psutil.Process(), 0
+
+    def after_step(self) -> None:
+        resident = self._process.memory_info().rss
+        self._usual = self._usual or resident
+        if self._trim and resident > _TOLERATED_GROWTH * self._usual:
+            self._trim(0)
+            self._usual = 0

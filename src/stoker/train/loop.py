@@ -14,6 +14,7 @@ from stoker.record.events import Category, Outcome
 from stoker.track.error_tally import ErrorTally
 from stoker.track.recorder import Recorder
 from stoker.train import hardware
+from stoker.train.allocator import HeapTrimmer
 from stoker.train.compiled import Compiled
 from stoker.train.data.batches import TrainBatches
 from stoker.train.data.dataset import eval_set
@@ -40,6 +41,7 @@ class Loop:
         self.step = job.done_steps  # the last one whose result has come back
         self.skipped_in_a_row = 0
         self.in_flight: deque[tuple[int, Any]] = deque()
+        self.heap = HeapTrimmer()
         self.errors = ErrorTally(recorder)
         self.saver = Saver(recorder, config, job.data, job.done_steps)
         self.speed = Speedometer(config, watch, job.done_steps)
@@ -120,6 +122,7 @@ class Loop:
                 )
             if _due(self.step, self.config.log.every) or self.step == self.config.steps or not sound:
                 self.log(readings)
+            self.heap.after_step()
             self.watch.write(self.step)
             self.charge_unless_hidden("other")
 
