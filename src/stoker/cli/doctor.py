@@ -1,18 +1,26 @@
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from stoker.cli import targets
 from stoker.cli.shared import AsJson
+from stoker.common.errors import UserError
+from stoker.common.safetext import strict_json
 
 if TYPE_CHECKING:
     from stoker.doctor.report import Report
+    from stoker.ingest.jobs import Job
+    from stoker.ingest.options import Options
+    from stoker.record.store import RunFolder
 
 
-def show_report(report: "Report", as_json: bool, all_metrics: bool = False) -> None:
+def show_report(report: "Report", as_json: bool, all_metrics: bool = False, markdown: bool = False) -> None:
     if as_json:
-        from stoker.common.safetext import strict_json
-
         print(strict_json(report.as_dict()))
+    elif markdown:
+        from stoker.doctor.markdown import markdown_report
+
+        print(markdown_report(report, all_metrics))
     else:
         from rich.console import Console
 
@@ -21,14 +29,97 @@ def show_report(report: "Report", as_json: bool, all_metrics: bool = False) -> N
         print_report(Console(), report, all_metrics)
 
 
+def _show_overview(reports: list[dict[str, Any]], as_json: bool, markdown: bool) -> None:
+    from rich.console import Console
+
+    from stoker.doctor.markdown import markdown_overview
+    from stoker.doctor.overview import cause_totals, print_overview
+
+    if as_json:
+        print(strict_json({"jobs": reports, "totals": cause_totals(reports)}))
+    elif markdown:
+        print(markdown_overview(reports))
+    else:
+        print_overview(Console(width=None if Console().is_terminal else 400), reports)
+
+
+def _diagnose_all(found: "list[Job | RunFolder]", options: "Options") -> "tuple[list[dict[str, Any]], Report | None]":
+    """Each job's report as JSON, and the last in full. Files in a folder that show no training are left out."""
+    from stoker.common.units import counted
+    from stoker.doctor.report import diagnose
+
+    reports, last, passed_over = [], None, 0
+    for target in found:
+        try:
+            report = diagnose(targets.history_of(target, options))
+        except (UserError, OSError) as error:
+            if len(found) == 1:
+                raise
+            targets.warn(str(error))  # one job must not hide the others
+            continue
+        if getattr(target, "found_in_folder", False) and not report.shows_training:
+            passed_over += 1
+        else:
+            reports.append(report.as_dict())
+            last = report
+    if passed_over:
+        targets.warn(
+            f"passed over {counted(passed_over, 'file')} with no training in {'it' if passed_over == 1 else 'them'}."
+        )
+    return reports, last
+
+
+def _follow(opened: targets.Targets, options: "Options") -> None:
+    """Say what is new, until the job has ended."""
+    from stoker.doctor.report import diagnose
+    from stoker.doctor.terminal import progress_line
+
+    said: set[str] = set()
+    for _ in opened.growth():
+        report = diagnose(targets.history_of(targets.only(opened.find(), "--follow"), options))
+        news = {(line := progress_line(report)): line} | {
+            f"{f.kind} {f.severity}": f"{f.kind}: {f.summary}" for f in report.findings
+        }
+        for key in [key for key in news if key not in said]:
+            targets.warn(news[key])
+        said |= set(news)
+        if report.outcome in ("finished", "failed", "interrupted") and not opened.copiers:
+            return
+
+
 def doctor(
-    run: Annotated[str, typer.Argument(metavar="RUN", help="A run's id or folder.")],
+    arguments: Annotated[
+        list[str] | None, typer.Argument(metavar="RUN_OR_PATH...", help="Runs, log files, folders, or - for stdin.")
+    ] = None,
     as_json: AsJson = False,
+    markdown: Annotated[bool, typer.Option("--markdown", help="Print Markdown, for a bug report.")] = False,
+    check: Annotated[bool, typer.Option("--check", help="Exit 1 if a run failed, was stopped or is ruined.")] = False,
     all_metrics: Annotated[bool, typer.Option("--all-metrics", help="List every metric.")] = False,
+    explain: Annotated[
+        bool, typer.Option("--explain", help="Show how the lines were read, and which were not.")
+    ] = False,
+    follow: targets.Follow = False,
+    one_job: targets.OneJob = False,
+    loss_key: targets.LossKey = None,
+    step_key: targets.StepKey = None,
+    pattern: targets.Pattern = None,
 ) -> None:
     """Say how a run went: its curves, where its time went, and why it died."""
-    from stoker.doctor.report import diagnose
-    from stoker.record.loading import load_run
-    from stoker.record.store import Store
+    options = targets.reader_options(loss_key, step_key, pattern)
+    with targets.opened(arguments, one_job, follow) as opened:
+        if follow:
+            _follow(opened, options)
+        if explain:
+            from stoker.cli.explain import show_explanation
 
-    show_report(diagnose(load_run(Store().find(run))), as_json, all_metrics)
+            show_explanation(targets.only(opened.find(), "--explain"), options, as_json)
+            return
+        reports, last = _diagnose_all(found := opened.find(), options)
+        if last and len(reports) == 1:
+            show_report(last, as_json, all_metrics, markdown)
+        elif not reports and found and not any(getattr(one, "found_in_folder", False) for one in found):
+            raise UserError("None of these could be read.")
+        else:
+            _show_overview(reports, as_json, markdown)
+    if check and any(report["cause"] or report["outcome"] in ("failed", "interrupted") for report in reports):
+        raise typer.Exit(1)

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from stoker.cli import targets
 from stoker.common.errors import UserError
 
 
@@ -15,7 +16,7 @@ class Format(StrEnum):
 
 
 def export(
-    run: Annotated[str, typer.Argument(metavar="RUN", help="A run's id or folder.")],
+    arguments: Annotated[list[str], typer.Argument(metavar="RUN_OR_PATH...", help="A run, or the files of one job.")],
     file_format: Annotated[
         Format | None, typer.Option("--format", help="By default the output's suffix, else jsonl.")
     ] = None,
@@ -23,13 +24,17 @@ def export(
     latest: Annotated[
         bool, typer.Option("--latest", help="Where attempts cover the same steps, keep the later.")
     ] = False,
+    one_job: targets.OneJob = False,
+    step_key: targets.StepKey = None,
+    pattern: targets.Pattern = None,
 ) -> None:
     """Write a run's readings, one a row."""
     from stoker.record.export import WRITERS, readings
-    from stoker.record.loading import load_run
-    from stoker.record.store import Store
 
-    history = load_run(Store().find(run))
+    with targets.opened(arguments, one_job) as opened:
+        history = targets.history_of(
+            targets.only(opened.find(), "export"), targets.reader_options(None, step_key, pattern)
+        )
     suffix = output.suffix.lstrip(".").lower() if output else ""
     chosen = file_format or (suffix if suffix in WRITERS else "jsonl")
     if chosen == "parquet" and not output and sys.stdout.isatty():
@@ -41,4 +46,6 @@ def export(
     else:
         WRITERS[chosen](rows, sys.stdout.buffer)
     for text in history.skipped:
-        print(f"stoker: skipped {text}", file=sys.stderr)
+        targets.warn(f"skipped {text}")
+    if not history.series:
+        targets.warn(f"{history.name} has no readings.")

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from stoker import __version__
-from stoker.cli import convert, doctor, evaluate, export, ls, params, sample, train
+from stoker.cli import convert, doctor, evaluate, export, importing, ls, params, sample, train
 from stoker.common.errors import UserError
 from stoker.common.safetext import printable
 
@@ -16,6 +16,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 COMMANDS: dict[str, Callable[..., None]] = {
     "train": train.train,
     "doctor": doctor.doctor,
+    "import": importing.import_logs,
     "ls": ls.ls,
     "export": export.export,
     "params": params.params,
@@ -24,7 +25,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "convert": convert.convert,
 }
 for name, command in COMMANDS.items():
-    app.command(name, no_args_is_help=name != "ls")(command)
+    app.command(name, no_args_is_help=name not in ("ls", "doctor", "import"))(command)
 
 
 def _print_version(asked: bool) -> None:

@@ -18,6 +18,7 @@ def train(source: ConfigSource, overrides: Overrides = None, as_json: AsJson = F
     from stoker.cli.doctor import show_report
     from stoker.common.safetext import printable
     from stoker.doctor.report import diagnose
+    from stoker.doctor.signatures import is_notable
     from stoker.record.loading import load_run
     from stoker.record.store import Store
     from stoker.train.attempt import run_attempt
@@ -28,6 +29,6 @@ def train(source: ConfigSource, overrides: Overrides = None, as_json: AsJson = F
         result = run_attempt(prepare(source, overrides or [], store), store)
         if result.sample:
             print(f"\nA sample from the model:\n\n{printable(result.sample).strip()}\n")
-    show_report(diagnose(load_run(result.run)), as_json)
+    show_report(diagnose(load_run(result.run, is_notable)), as_json)
     gc.freeze()  # exit at once: the time ledger has ended
     raise typer.Exit(result.exit_status)

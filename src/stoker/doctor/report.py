@@ -1,15 +1,22 @@
 """The report: everything that the doctor can say about a history."""
 
+import warnings
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from stoker.common.safetext import printable
+from stoker.doctor.case import Case
 from stoker.doctor.finding import Finding
 from stoker.doctor.ledger import Ledger, measured_ledger
-from stoker.doctor.rules.notes import noted
+from stoker.doctor.log_ledger import log_ledger
+from stoker.doctor.throughput import throughput
+from stoker.doctor.verdict import judge
 from stoker.record.events import Outcome
 from stoker.record.history import History, Series, source_and_line
+from stoker.record.meaning import is_score
 
 MAX_QUOTE_CHARS = 500
 
@@ -32,11 +39,30 @@ class Report:
     throughput: dict[str, float | None]
     time: Ledger | None
 
-    def evidence(self, finding: Finding) -> list[Evidence]:
-        located = ((source_and_line(where), self.history.quote(where)) for where in finding.places)
-        return [
-            Evidence(self.history.sources[source], line, text[:MAX_QUOTE_CHARS]) for (source, line), text in located
+    @property
+    def shows_training(self) -> bool:
+        """Whether the input is of a training job at all: it has a result, a training bar, or an ending."""
+        scored = any(is_score(key) or key == "progress" for key in self.series)
+        return not self.history.from_log or scored or bool(self.findings or self.roles["train_loss"])
+
+    @cached_property
+    def _quotes(self) -> dict[int, str]:
+        """Fetched together, since that may mean reading the log again."""
+        places = {where for finding in self.findings for where in finding.places}
+        quotes = self.history.quote(places) if places else {}
+        return quotes | {where: self._readings_at(where) for where in places if not quotes.get(where)}
+
+    def _readings_at(self, where: int) -> str:
+        """What stands for a line in a file that has records and no lines."""
+        found = [
+            (key, one, rows[0]) for key, one in self.series.items() if len(rows := np.flatnonzero(one.places == where))
         ]
+        step = [f"step {one.steps[row]:.0f}" for _, one, row in found[:1] if np.isfinite(one.steps[row])]
+        return ", ".join([*step, *(f"{key} {one.values[row]:.6g}" for key, one, row in found)])
+
+    def evidence(self, finding: Finding) -> list[Evidence]:
+        located = ((source_and_line(where), self._quotes[where]) for where in finding.places)
+        return [Evidence(self.history.sources[source], line, _shortened(text)) for (source, line), text in located]
 
     def as_dict(self) -> dict[str, Any]:
         return {
@@ -52,9 +78,15 @@ class Report:
             "roles": self.roles,
             "throughput": self.throughput,
             "time": vars(self.time) if self.time else {"total_s": None, "by_category": {}},
+            "training_found": self.shows_training,
             "attempts": len(self.history.attempts),
             "skipped": self.history.skipped,
         }
+
+
+def _shortened(text: str) -> str:
+    text = printable(text)
+    return text if len(text) <= MAX_QUOTE_CHARS else f"{text[: MAX_QUOTE_CHARS - 153]} … {text[-150:]}"
 
 
 def summary(series: Series) -> dict[str, Any]:
@@ -71,20 +103,11 @@ def summary(series: Series) -> dict[str, Any]:
     }
 
 
-def _steady_rate(rates: Series | None) -> float | None:
-    if rates is None:
-        return None
-    warm = rates.values[1:][np.diff(rates.attempts) == 0]
-    return float(1 / np.mean(1 / (warm if len(warm) else rates.values)))
-
-
 def diagnose(history: History) -> Report:
-    series = {key: one.without_rank_repeats() for key, one in history.series.items()}
-    roles = {
-        role: key if key in series else None for role, key in (("train_loss", "train/loss"), ("eval_loss", "eval/loss"))
-    }
-    findings = list(noted(history))
-    cause = next((finding for finding in findings if finding.severity == "error"), None)
-    outcome = history.attempts[-1].outcome if history.attempts else "unknown"
-    throughput = {"tokens_per_s": _steady_rate(series.get("perf/tokens_per_s"))}
-    return Report(history, outcome, cause, findings, series, roles, throughput, measured_ledger(history))
+    with np.errstate(all="ignore"), warnings.catch_warnings():  # a run may hold any number, and NaN fails every test
+        warnings.simplefilter("ignore", RuntimeWarning)
+        case = Case(history)
+        outcome, cause, findings = judge(case)
+        ledger = log_ledger(case) if history.from_log else measured_ledger(history)
+        roles = {role: key for role, key in case.roles.items() if key or role.endswith("_loss")}
+        return Report(history, outcome, cause, findings, case.series, roles, throughput(case), ledger)

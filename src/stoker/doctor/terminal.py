@@ -15,6 +15,7 @@ from stoker.doctor.report import Report, summary
 
 OUTCOME_STYLES = {"finished": "green", "running": "cyan", "failed": "red", "interrupted": "yellow", "unknown": "none"}
 _SEVERITY_STYLES = {"error": "bold red", "warning": "bold yellow", "info": "bold"}
+NO_TRAINING = "No training readings were found. `stoker doctor --explain` shows how the lines were read."
 _MAX_METRICS = 14
 _BAR_CELLS = 30
 
@@ -43,6 +44,13 @@ def headline(report: Report) -> str:
     return "".join(f" {part}" for part in parts) + (f": {report.cause.kind}" if report.cause else "")
 
 
+def progress_line(report: Report) -> str:
+    """The newest step and losses."""
+    facts = {key: summary(report.series[key]) for role in ("train_loss", "eval_loss") if (key := report.roles[role])}
+    steps = [f"step {one['last_step']:,}" for one in facts.values() if one["last_step"] is not None]
+    return ", ".join([*steps[:1], *(f"{key} {number(one['last'])}" for key, one in facts.items())]) or "no loss yet"
+
+
 def loss_chart(report: Report, width: int) -> Text | None:
     keys = [key for role in ("train_loss", "eval_loss") if (key := report.roles[role])]
     shown = {key: report.series[key].latest() for key in keys}
@@ -52,9 +60,14 @@ def loss_chart(report: Report, width: int) -> Text | None:
     if np.isfinite(first.steps).any():
         label, curves = "step", [chart.Curve(printable(k), s.steps, s.values) for k, s in shown.items()]
     else:  # without steps, the order in the file places one curve against the other
-        label = "reading"
+        epochs = report.series.get("epoch")
+        by_epoch = epochs is not None and len(np.unique(epochs.values)) > min(20, len(first) / 2)
+        axis = epochs if epochs is not None and by_epoch else first
+        label, x = ("epoch", axis.values) if by_epoch else ("reading", np.arange(1.0, len(axis) + 1))
         curves = [
-            chart.Curve(printable(k), np.searchsorted(np.sort(first.places), s.places, "right").astype(float), s.values)
+            chart.Curve(
+                printable(k), x[(np.searchsorted(np.sort(axis.places), s.places, "right") - 1).clip(0)], s.values
+            )
             for k, s in shown.items()
         ]
     placed = [chart.Curve(c.label, c.x[known], c.y[known]) for c in curves if (known := np.isfinite(c.x)).any()]
@@ -103,6 +116,8 @@ def print_finding(console: Console, report: Report, finding: Finding) -> None:
 def print_report(console: Console, report: Report, all_metrics: bool = False) -> None:
     outcome = Text(report.outcome, OUTCOME_STYLES[report.outcome])
     console.print(Text.assemble(plain(f"{report.history.name}: "), outcome, headline(report), style="bold"))
+    if not report.series and report.history.from_log:
+        console.print(Text(NO_TRAINING))
     for finding in report.findings:
         print_finding(console, report, finding)
     if (curves := loss_chart(report, console.width)) and console.encoding.startswith("utf"):

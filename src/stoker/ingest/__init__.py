@@ -1,1 +1,1 @@
-"""Other people's logs, read into the same history as Stoker's own runs."""
+"""Other people's logs to a history. `docs/logs.md` describes the stages."""

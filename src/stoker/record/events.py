@@ -11,8 +11,17 @@ Outcome = Literal["finished", "running", "failed", "interrupted", "unknown"]
 Number = float | Literal["nan", "inf", "-inf"]
 
 
+class Origin(msgspec.Struct, array_like=True):
+    """Where an imported event stood in the log that it came from."""
+
+    source: int  # an index into the run's `sources`
+    line: int
+    piece: int  # a progress bar draws one line many times
+    rank: int | None
+
+
 class Event(msgspec.Struct, tag_field="event", omit_defaults=True):
-    time: float  # seconds since the Unix epoch
+    time: float | None  # seconds since the Unix epoch; None where an imported log shows no time
 
 
 class Start(Event, tag="start"):
@@ -32,6 +41,7 @@ class Config(Event, tag="config"):
 class Metrics(Event, tag="metrics"):
     values: dict[str, Number]
     step: int | None = None
+    origin: Origin | None = None
 
 
 class Span(Event, tag="span"):
@@ -54,6 +64,8 @@ class Note(Event, tag="note"):
 class Console(Event, tag="console"):
     stream: Literal["stdout", "stderr"]
     text: str
+    origin: Origin | None = None
+    sample: bool = False  # text that a model wrote, which is evidence of nothing
 
 
 class Heartbeat(Event, tag="heartbeat"):

@@ -12,7 +12,7 @@ import numpy as np
 
 from stoker.common.errors import missing_extra
 from stoker.common.safetext import spreadsheet_cell, strict_number
-from stoker.record.history import NO_RANK, Series
+from stoker.record.history import FIRST_DATED_TIME, NO_RANK, Series
 
 _BATCH = 1 << 16
 
@@ -43,7 +43,7 @@ def readings(series: dict[str, Series]) -> Iterator[Reading]:
                 keys[key],
                 value,
                 int(step) if math.isfinite(step) else None,
-                time if math.isfinite(time) else None,
+                time if FIRST_DATED_TIME < time < math.inf else None,
                 None if rank == NO_RANK else rank,
                 attempt,
             )

@@ -1,7 +1,8 @@
 """Append events to a file, and read them back."""
 
+import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import msgspec
@@ -46,6 +47,18 @@ class EventWriter:
 
     def close(self) -> None:
         os.close(self._descriptor)
+
+
+def append_events(path: Path, events: Iterable[Event]) -> None:
+    """Many events at once, in writes of whole lines."""
+    remaining = iter(events)
+    with path.open("a+b") as file:
+        if (size := file.tell()) and os.pread(file.fileno(), 1, size - 1) != b"\n":
+            file.write(b"\n")  # end a line that was torn by a kill
+        while batch := list(itertools.islice(remaining, 1000)):
+            file.write(b"".join(map(encode_line, batch)))
+            file.flush()
+        os.fsync(file.fileno())
 
 
 def require_known_format(found: object, known: int, path: Path) -> None:

@@ -1,7 +1,8 @@
 """A run in memory, whatever its source. The doctor and `export` read nothing else."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, fields
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,15 +13,34 @@ from stoker.record.events import Note, Outcome, Span
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
 NO_RANK = -1
+MAX_PIECE = (1 << 20) - 1
+FIRST_DATED_TIME = 3e8  # in 1979. A smaller time comes from a log that shows no year, and only its differences count
 
 
-def place(source: int, line: int) -> int:
-    """A file and a line in it as one number, which sorts in reading order."""
-    return source << 32 | line
+def place(source: int, line: int, piece: int = 0) -> int:
+    """A file, a line in it and a redraw of that line as one number, which sorts in reading order."""
+    return source << 50 | line << 20 | piece
 
 
 def source_and_line(where: int) -> tuple[int, int]:
-    return where >> 32, where & 0xFFFFFFFF
+    return where >> 50, where >> 20 & (1 << 30) - 1
+
+
+def source_of(places: Ints) -> Ints:
+    return places >> 50
+
+
+def line_of(places: Ints) -> Ints:
+    return places >> 20 & (1 << 30) - 1
+
+
+def taken(column: NDArray[Any], which: Any) -> NDArray[Any]:
+    """`column[which]`, where a constant column stays one value in memory."""
+    if column.strides == (0,) and len(column) and not isinstance(which, slice):
+        which = np.asarray(which)
+        return np.broadcast_to(column[0], int(which.sum()) if which.dtype == bool else len(which))
+    part: NDArray[Any] = column[which]
+    return part
 
 
 @dataclass(frozen=True)
@@ -38,11 +58,18 @@ class Series:
         return len(self.values)
 
     def __getitem__(self, which: Any) -> "Series":
-        return Series(*(getattr(self, column.name)[which] for column in fields(self)))
+        return Series(*(taken(getattr(self, column.name), which) for column in fields(self)))
 
     @staticmethod
     def joined(parts: Sequence["Series"]) -> "Series":
         return Series(*(np.concatenate([getattr(part, column.name) for part in parts]) for column in fields(Series)))
+
+    def across_files(self) -> "Series":
+        """The readings of files that ranks wrote side by side, in the order of their steps."""
+        if not len(self) or self.ranks.min() == self.ranks.max() or len(np.unique(source_of(self.places))) == 1:
+            return self
+        progress = self.steps if np.isfinite(self.steps).all() else line_of(self.places)
+        return self[np.lexsort((self.places, progress, self.attempts))]
 
     def without_rank_repeats(self) -> "Series":
         """A reading that several ranks repeat counts once. One rank's second reading at a step stays."""
@@ -54,12 +81,17 @@ class Series:
         first_rank = self.ranks[order][begins_group][np.cumsum(begins_group) - 1]
         return self[np.sort(order[self.ranks[order] == first_rank])]
 
+    def by_attempt(self) -> list[slice]:
+        edges = [0, *(np.flatnonzero(self.attempts[1:] != self.attempts[:-1]) + 1).tolist(), len(self)]
+        return [slice(begin, end) for begin, end in pairwise(edges) if begin < end]
+
     def latest(self) -> "Series":
         """Where attempts cover the same steps, the later attempt's readings."""
         keep = np.ones(len(self), bool)
-        for attempt in np.unique(self.attempts)[1:]:
-            first_step = np.fmin.reduce(self.steps[self.attempts == attempt])
-            keep &= ~((self.attempts < attempt) & (self.steps >= first_step))
+        resumed_at = np.inf
+        for rows in reversed(self.by_attempt()):
+            keep[rows] = ~(self.steps[rows] >= resumed_at)
+            resumed_at = np.fmin(resumed_at, np.fmin.reduce(self.steps[rows]))
         return self if keep.all() else self[keep]
 
 
@@ -71,6 +103,7 @@ class Line(NamedTuple):
     time: float | None = None
     rank: int | None = None
     attempt: int = 1
+    repeats: int = 1  # how many like lines it stands for
 
 
 @dataclass
@@ -102,4 +135,5 @@ class History:
     lines: list[Line] = field(default_factory=list)
     config: dict[str, Any] = field(default_factory=dict)
     skipped: list[str] = field(default_factory=list)  # what could not be read, in words
-    quote: Callable[[int], str] = lambda where: ""  # the text at a place
+    quote: Callable[[Iterable[int]], dict[int, str]] = lambda places: {}  # the text at each of these places
+    from_log: bool = False  # read from somebody's log, not recorded as it ran

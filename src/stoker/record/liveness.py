@@ -36,7 +36,7 @@ def is_alive(start: Start, last_seen: float) -> bool:
         return time.time() - last_seen < SILENCE_S
     started = process_start_time(start.pid)
     # Process ids are used again, but never by a process that began before the last event of the former owner.
-    return started is not None and (started < last_seen or abs(started - start.time) < 0.5)
+    return started is not None and (started < last_seen or abs(started - (start.time or 0)) < 0.5)
 
 
 def _rank_state(attempt: AttemptFolder, rank: int) -> tuple[Outcome, Start | None]:
@@ -46,7 +46,7 @@ def _rank_state(attempt: AttemptFolder, rank: int) -> tuple[Outcome, Start | Non
     tail = last_events(file)
     if ended := next((event for event in reversed(tail) if isinstance(event, Exit)), None):
         return ended.outcome, start
-    last_seen = max((event.time for event in tail), default=file.stat().st_mtime)
+    last_seen = max((event.time for event in tail if event.time), default=file.stat().st_mtime)
     return ("running" if start and is_alive(start, last_seen) else "interrupted"), start
 
 

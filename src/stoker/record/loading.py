@@ -1,81 +1,123 @@
 """Read a run's folder into a history."""
 
-import itertools
 import math
 from array import array
 from collections import defaultdict
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
 
 from stoker.common.units import counted
-from stoker.record.events import Config, Console, Exit, Metrics, Note, Span
+from stoker.record.events import Config, Console, Exit, Metrics, Note, Origin, Span, Start
 from stoker.record.files import EventReader
-from stoker.record.history import Attempt, History, Line, PlacedNote, Series, place, source_and_line
+from stoker.record.history import NO_RANK, Attempt, History, Line, PlacedNote, Series, place, source_and_line
+from stoker.record.keeper import LineKeeper, Notable
 from stoker.record.liveness import attempt_state
 from stoker.record.store import RunFolder
 
 
+def origin_place(origin: Origin) -> int:
+    return place(origin.source, origin.line, origin.piece)
+
+
+def _quote_events(run: RunFolder, sources: list[str], places: Iterable[int]) -> dict[int, str]:
+    wanted, found = set(places), {}
+    for source in {source_and_line(where)[0] for where in wanted}:
+        with (run.path / sources[source]).open("rb") as file:
+            for number, raw in enumerate(file, 1):
+                if (where := place(source, number)) in wanted:
+                    found[where] = raw.decode(errors="replace").rstrip()
+    return found
+
+
+def _quote_origins(run: RunFolder, places: Iterable[int]) -> dict[int, str]:
+    """Of a progress bar only the last redraw is stored, so that stands for the others."""
+    wanted: dict[tuple[int, int], list[int]] = defaultdict(list)
+    for where in places:
+        wanted[source_and_line(where)].append(where)
+    found: dict[int, str] = {}
+    for attempt in run.attempts():
+        for event in EventReader(attempt.console_file(0)).poll() if attempt.console_file(0).exists() else ():
+            if isinstance(event, Console) and (origin := event.origin):
+                for where in wanted.get((origin.source, origin.line), ()):
+                    if where <= origin_place(origin):
+                        found.setdefault(where, event.text)
+    return found
+
+
 class _Loader:
-    def __init__(self, run: RunFolder) -> None:
-        self.run = run
-        self.history = History(run.info().id, quote=self.quote)
-        self.rows = array("d")  # step, time, attempt, rank and place of each metrics event
+    def __init__(self, run: RunFolder, notable: Notable) -> None:
+        self.run, self.notable, self.keeper = run, notable, LineKeeper()
+        info = run.info()
+        self.history = history = History(info.id, list(info.sources), from_log=bool(info.sources))
+        history.quote = lambda places: (
+            _quote_origins(run, places) if history.from_log else _quote_events(run, history.sources, places)
+        )
+        self.moments = array("d")  # step and time of each metrics event
+        self.wheres = array("q")  # and its attempt, rank and place
         self.readings: dict[str, array[float]] = defaultdict(lambda: array("d"))  # pairs of row and value
 
-    def quote(self, where: int) -> str:
-        source, line = source_and_line(where)
-        with (self.run.path / self.history.sources[source]).open("rb") as file:
-            return next(itertools.islice(file, line - 1, None), b"").decode(errors="replace").rstrip()
-
-    def read(self, file: Path, attempt: Attempt, rank: int, leads: bool) -> None:
+    def read(self, file: Path, attempt: Attempt, file_rank: int, leads: bool) -> None:
         history, reader, source = self.history, EventReader(file), len(self.history.sources)
-        history.sources.append(str(file.relative_to(self.run.path)))
-        earliest, latest = math.inf, -math.inf
+        name = str(file.relative_to(self.run.path))
+        if not history.from_log:
+            history.sources.append(name)
         for event in reader.poll():
-            earliest, latest = min(earliest, event.time), max(latest, event.time)
-            where = place(source, reader.line)
+            if event.time is not None and (not history.from_log or isinstance(event, Start | Exit)):
+                attempt.start = event.time if attempt.start is None else min(attempt.start, event.time)
+                attempt.end = event.time if attempt.end is None else max(attempt.end, event.time)
+            origin = event.origin if isinstance(event, Metrics | Console) else None
+            where, rank = (origin_place(origin), origin.rank) if origin else (place(source, reader.line), file_rank)
             match event:
                 case Metrics():
-                    row = len(self.rows) // 5
-                    step = math.nan if event.step is None else event.step
-                    self.rows.extend((step, event.time, attempt.number, rank, where))
+                    row = len(self.moments) // 2
+                    self.moments.extend(math.nan if part is None else part for part in (event.step, event.time))
+                    self.wheres.extend((attempt.number, NO_RANK if rank is None else rank, where))
                     for key, value in event.values.items():
                         self.readings[key].extend((row, float(value)))
                 case Span() if leads:
                     attempt.spans.append(event)
-                case Console():
-                    history.lines.append(Line(event.text, where, event.time, rank, attempt.number))
+                case Console() if not event.sample and self.notable(event.text):
+                    self.keeper.add(Line(event.text, where, event.time, rank, attempt.number))
                 case Note():
-                    history.notes.append(PlacedNote(event, where, rank, attempt.number))
+                    history.notes.append(PlacedNote(event, where, file_rank, attempt.number))
                 case Config() if leads:
                     history.config.update(event.values)
                 case Exit():
                     attempt.reason = attempt.reason or event.reason
-        if earliest <= latest:
-            attempt.start = earliest if attempt.start is None else min(attempt.start, earliest)
-            attempt.end = latest if attempt.end is None else max(attempt.end, latest)
         if reader.damaged:
-            history.skipped.append(f"{counted(reader.damaged, 'damaged line')} in {history.sources[source]}")
+            history.skipped.append(f"{counted(reader.damaged, 'damaged line')} in {name}")
+
+    def series(self, pairs: "array[float]") -> Series:
+        row, values = np.frombuffer(pairs).reshape(-1, 2).T
+        rows = row.astype(np.int64)
+        steps, times = np.frombuffer(self.moments).reshape(-1, 2)[rows].T.copy()
+        series = Series(
+            values.copy(), steps, times, *np.frombuffer(self.wheres, np.int64).reshape(-1, 3)[rows].T.copy()
+        )
+        if self.history.from_log:  # two imports at once may both have added a reading
+            series = series[np.unique(series.places, return_index=True)[1]]
+            return series[np.argsort(series.attempts, kind="stable")].across_files()
+        return (
+            series if series.ranks.min() == series.ranks.max() else series[np.lexsort((series.times, series.attempts))]
+        )
 
     def load(self) -> History:
+        history = self.history
         for folder in self.run.attempts():
             attempt = Attempt(folder.number, outcome=attempt_state(folder))
-            self.history.attempts.append(attempt)
+            history.attempts.append(attempt)
             for index, rank in enumerate(folder.ranks()):
                 for file in (folder.events_file(rank), folder.console_file(rank)):
                     if file.exists():
                         self.read(file, attempt, rank, leads=index == 0)
-        rows = np.frombuffer(self.rows).reshape(-1, 5)
-        for key, pairs in self.readings.items():
-            row, values = np.frombuffer(pairs).reshape(-1, 2).T
-            steps, times, *whole = rows[row.astype(np.int64)].T.copy()
-            series = Series(values.copy(), steps, times, *(column.astype(np.int64) for column in whole))
-            if series.ranks.min() != series.ranks.max():
-                series = series[np.lexsort((series.times, series.attempts))]
-            self.history.series[key] = series
-        return self.history
+        history.series = {key: self.series(pairs) for key, pairs in self.readings.items()}
+        history.lines = self.keeper.lines()
+        history.skipped += self.keeper.losses()
+        return history
 
 
-def load_run(run: RunFolder) -> History:
-    return _Loader(run).load()
+def load_run(run: RunFolder, notable: Notable = lambda text: True) -> History:
+    """`notable` picks the console lines to hold."""
+    return _Loader(run, notable).load()

@@ -28,6 +28,7 @@ class RunInfo(msgspec.Struct):
     tags: list[str] = []
     created: float = msgspec.field(default_factory=time.time)
     format: int = FORMAT
+    sources: list[str] = []  # the files of an imported run
 
 
 def new_run_id() -> str:

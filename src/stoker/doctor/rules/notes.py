@@ -4,8 +4,9 @@ import re
 from collections.abc import Iterator
 
 from stoker.common.units import counted
+from stoker.doctor.case import Case
 from stoker.doctor.finding import Finding, Severity
-from stoker.record.history import History, PlacedNote
+from stoker.record.history import PlacedNote
 
 
 def _caught_errors(notes: list[PlacedNote]) -> Iterator[Finding]:
@@ -18,7 +19,9 @@ def _caught_errors(notes: list[PlacedNote]) -> Iterator[Finding]:
         yield Finding("repeated-error", "warning", f"{text} ({counted(count, 'time')}).", advice, places, count=count)
 
 
-def noted(history: History) -> Iterator[Finding]:
+def noted(case: Case) -> Iterator[Finding]:
+    history = case.history
+
     def of_kind(kind: str) -> list[PlacedNote]:
         return [placed for placed in history.notes if placed.note.kind == kind]
 

@@ -1,0 +1,89 @@
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from stoker.cli import targets
+from stoker.cli.shared import AsJson
+from stoker.common.errors import UserError
+from stoker.common.safetext import printable, strict_json
+from stoker.common.units import counted
+
+if TYPE_CHECKING:
+    from stoker.ingest.importing import Imported, Labels
+    from stoker.ingest.options import Options
+    from stoker.record.events import Outcome
+    from stoker.record.history import History
+
+
+def _outcome(history: "History") -> "Outcome | None":
+    from stoker.doctor.report import diagnose
+
+    report = diagnose(history)
+    return report.outcome if report.shows_training else None
+
+
+def _import_all(opened: targets.Targets, options: "Options", labels: "Labels", quiet: bool) -> "list[Imported]":
+    from stoker.ingest.importing import import_job
+    from stoker.ingest.jobs import Job
+    from stoker.record.store import Store
+
+    jobs, results = [one for one in opened.find() if isinstance(one, Job)], []
+    if labels.id and len(jobs) > 1:
+        targets.only(jobs, "--id")
+    for job in jobs:
+        try:
+            result = import_job(Store(), job, options, labels, _outcome)
+        except UserError as error:
+            if len(jobs) == 1:
+                raise
+            targets.warn(str(error))
+            continue
+        if result is None:
+            continue
+        results.append(result)
+        for text in result.skipped:
+            targets.warn(f"{job.name}: skipped {text}")
+        if not quiet:
+            added = f"{counted(result.new_readings, 'new reading')}, {counted(result.new_lines, 'new line')}"
+            print(printable(f"{job.name} -> {result.project}/{result.id}: {added}, {result.outcome}"), flush=True)
+    if results and len(results) < len(jobs):
+        targets.warn(f"passed over {counted(len(jobs) - len(results), 'file')} with no training.")
+    return results
+
+
+def import_logs(
+    arguments: Annotated[
+        list[str] | None, typer.Argument(metavar="PATH...", help="Log files, folders, or - for stdin.")
+    ] = None,
+    project: Annotated[str, typer.Option(help="The project to put the runs in.")] = "imported",
+    run_id: Annotated[str | None, typer.Option("--id", help="The run's id. By default the file's name.")] = None,
+    group: Annotated[str | None, typer.Option(help="The group of new runs.")] = None,
+    name: Annotated[str | None, typer.Option(help="The name of new runs. By default the path.")] = None,
+    tag: Annotated[list[str] | None, typer.Option(help="A tag for new runs. May be repeated.")] = None,
+    as_json: AsJson = False,
+    follow: targets.Follow = False,
+    one_job: targets.OneJob = False,
+    loss_key: targets.LossKey = None,
+    step_key: targets.StepKey = None,
+    pattern: targets.Pattern = None,
+) -> None:
+    """Put existing logs into the store. Importing again adds only what is new."""
+    from stoker.ingest.importing import Labels
+
+    options, labels = (
+        targets.reader_options(loss_key, step_key, pattern),
+        Labels(project, run_id, group, name, tuple(tag or ())),
+    )
+    results: list[Imported] = []
+    with targets.opened(arguments, one_job, follow) as opened:
+        for _ in opened.growth() if follow else [None]:
+            results = _import_all(opened, options, labels, as_json)
+            if results and not opened.copiers and all(result.outcome != "unknown" for result in results):
+                break
+    if not results:
+        raise UserError(
+            "There is no training in this, so nothing was imported. `stoker doctor --explain` shows what was read."
+        )
+    if as_json:
+        print(strict_json([asdict(result) for result in results]))

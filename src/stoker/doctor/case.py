@@ -1,0 +1,175 @@
+"""What the rules work from: a history, with the things that several of them need worked out once."""
+
+import re
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from stoker.doctor.incidents import Incident, find_incidents
+from stoker.doctor.roles import find_roles, seconds_a_unit
+from stoker.record.history import NO_RANK, Floats, History, Line, Series, line_of, source_and_line, source_of
+from stoker.record.meaning import LOSS_KEY_SETTING, is_eval
+
+_FINISHED = re.compile(
+    r"(?i)train(?:ing)?(?: run| job| loop)?(?: is| has| was)?(?: successfully)? (?:finished|completed?|done|ended)\b(?! epoch| for| with error)"
+    r"|(?:finished|done|completed) training(?! epoch| for| step| on)|'train_runtime'|exits successfully"
+    r"|.trainer\.fit. stopped|early stopping (?:triggered|at|after)|epoch \d+: early stopping"
+)
+
+
+@dataclass(frozen=True)
+class Pace:
+    """Seconds a step at each of a run's readings, and the steps since the reading before."""
+
+    series: Series
+    strides: Floats
+    from_stamps: bool
+
+
+def of_one_rank(series: Series) -> Series:
+    return (
+        series
+        if not len(series) or series.ranks.min() == series.ranks.max()
+        else series[series.ranks == series.ranks[0]]
+    )
+
+
+def strides(series: Series) -> Floats:
+    """The steps since the reading before; NaN for an attempt's first."""
+    gaps = np.diff(series.steps, prepend=np.nan)
+    gaps[[rows.start for rows in series.by_attempt()]] = np.nan
+    gaps[gaps < 0] = np.nan
+    return gaps
+
+
+class Case:
+    def __init__(self, history: History) -> None:
+        self.history = history
+        self.series = {key: one.without_rank_repeats() for key, one in history.series.items()}
+        self.roles = find_roles(self.series, history.config.get(LOSS_KEY_SETTING))
+        self.last_attempt = history.attempts[-1].number if history.attempts else 1
+
+    def role(self, name: str) -> Series | None:
+        return self.series[key] if (key := self.roles[name]) else None
+
+    def in_seconds(self, role: str) -> Series | None:
+        if (series := self.role(role)) is None or (unit := seconds_a_unit(self.roles[role] or "")) == 1:
+            return series
+        return Series(series.values * unit, series.steps, series.times, series.attempts, series.ranks, series.places)
+
+    @cached_property
+    def loss(self) -> Series | None:
+        """The training loss of one rank, as the run stands after its restarts."""
+        series = self.role("train_loss")
+        return None if series is None else of_one_rank(series).latest()
+
+    @cached_property
+    def progress(self) -> Series | None:
+        """The series whose readings show best that training went on."""
+        stepped = [one for key, one in self.series.items() if not is_eval(key) and len(one) > 1]
+        return self.role("train_loss") or max(stepped, key=len, default=None)
+
+    @cached_property
+    def pace(self) -> Pace | None:
+        """From a step time that is logged for every step, else from stamps, else from a step time that is logged."""
+        logged = self.in_seconds("step_time")
+        pace = None
+        if logged is not None and np.isfinite(logged.steps).all() and len(logged := of_one_rank(logged)) > 1:
+            pace = Pace(logged, strides(logged), from_stamps=False)
+            if np.nanmedian(pace.strides) == 1 and not np.isfinite(logged.times).any():
+                return pace
+            if not self.history.from_log:
+                return pace
+        if (clock := self.clock) is not None and np.isfinite(clock.steps).any():
+            gaps = strides(clock)
+            seconds = np.diff(clock.values, prepend=np.nan) / gaps
+            if (usable := np.isfinite(seconds) & (seconds >= 0)).any() and np.median(seconds[usable]) > 0:
+                timed = Series(seconds, clock.steps, clock.times, clock.attempts, clock.ranks, clock.places)
+                return Pace(timed[usable], gaps[usable], from_stamps=True)
+        return pace
+
+    @cached_property
+    def clock(self) -> Series | None:
+        """Seconds at each reading: its stamp, or a running time that it shows."""
+        if self.progress is not None and np.isfinite((one := of_one_rank(self.progress)).times).sum() > 1:
+            one = one if np.isfinite(one.times).all() else one[np.isfinite(one.times)]
+            return Series(one.times, one.steps, one.times, one.attempts, one.ranks, one.places)
+        runtime = self.in_seconds("runtime")
+        return of_one_rank(runtime) if runtime is not None and len(runtime) > 1 else None
+
+    @cached_property
+    def incidents(self) -> list[Incident]:
+        lines = self.history.lines
+        found = find_incidents(lines)
+        times = [incident.line.time for incident in found if incident.line.time is not None]
+        if (
+            len({incident.line.place >> 50 for incident in found}) > 1
+            and len(times) == len(found)
+            and max(times) - min(times) < 1e7
+        ):
+            found.sort(key=lambda incident: incident.line.time or 0)
+        return sorted(found, key=lambda incident: incident.line.attempt)
+
+    @cached_property
+    def _last_readings(self) -> dict[tuple[int, int], Series]:
+        """By file and attempt, the last few readings that show progress."""
+        found: dict[tuple[int, int], Series] = {}
+        for series in (self.series.get("progress"), self.progress):
+            for rows in series.by_attempt() if series is not None else ():
+                part = series[rows][-20_000:]  # type: ignore[index]
+                for source in np.unique(source_of(part.places)).tolist():
+                    found[source, int(part.attempts[0])] = part[source_of(part.places) == source]
+        return found
+
+    def went_on_after(self, line: Line) -> tuple[int, int]:
+        """How many readings of its attempt followed a line, and over how many lines of its file."""
+        source, number = source_and_line(line.place)
+        if (near := self._last_readings.get((source, line.attempt))) is not None:
+            later = near.places > line.place
+            if (
+                line.time is not None
+                and self.history.from_log
+                and np.isfinite(near.times[-1])
+                and 0 < line.time - near.times[-1] < 1e6
+            ):
+                return 0, 0  # buffered output came out after the error
+            return int(later.sum()), int(line_of(near.places[-1:])[0]) - number
+        others = [one for (_, attempt), one in self._last_readings.items() if attempt == line.attempt]
+        if line.time is None or not others:
+            return 0, 0
+        count = max(int(((one.times > line.time) & (one.times < line.time + 1e7)).sum()) for one in others)
+        return count, 1000 * count
+
+    @cached_property
+    def finished(self) -> bool:
+        if self.history.attempts and self.history.attempts[-1].outcome == "finished":
+            return True
+        said = (
+            line
+            for line in self.history.lines[-2000:]
+            if line.attempt == self.last_attempt and _FINISHED.search(line.text)
+        )
+        return self.history.from_log and any(not self.went_on_after(line)[0] for line in said)
+
+    def position(self, series: Series, row: int) -> str:
+        """Where in the run a reading stands, as in "at step 40"."""
+        if np.isfinite(series.steps[row]):
+            return f"step {int(series.steps[row]):,}"
+        epochs = self.series.get("epoch")
+        if epochs is not None and len(earlier := np.flatnonzero(epochs.places <= series.places[row])):
+            return f"epoch {epochs.values[earlier[-1]]:g}"
+        return f"reading {row % len(series) + 1:,}"
+
+    def position_before(self, line: Line) -> str:
+        """A phrase such as " after step 40", or nothing."""
+        if (series := self.progress) is None:
+            return ""
+        own = series.attempts == line.attempt
+        near = own & (source_of(series.places) == line.place >> 50)
+        before = np.flatnonzero(near & (series.places <= line.place) if near.any() else own)
+        return f" after {self.position(series, int(before[-1]))}" if len(before) else " before its first reading"
+
+
+def rank_of(series: Series, row: int) -> int | None:
+    return None if series.ranks[row] == NO_RANK else int(series.ranks[row])

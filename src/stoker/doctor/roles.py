@@ -1,0 +1,80 @@
+"""Which metric plays which part, by its name and its readings."""
+
+import re
+from collections.abc import Callable
+
+import numpy as np
+
+from stoker.record.history import Series
+from stoker.record.meaning import evaluation_loss, is_eval, is_learning_rate, training_loss, words
+
+_UNITS = {"ms": 1e-3, "us": 1e-6, "min": 60.0}
+_STEP_TIME = re.compile(
+    r"(?:elapsed )?time (?:per|within(?: train)?) (?:iteration|iter|step|batch)|(?:step|iter|iteration|batch) (?:time|duration|timing)"
+    r"|^(?:perf )?step s$|^(?:train )?(?:time|dt|seconds|sec|duration)(?: ms| s| sec)?$|^(?:s|ms|sec) (?:it|iter|step|batch)$|^step avg"
+)
+_PATTERNS = {
+    "between_steps": re.compile(r"between (?:train )?steps"),
+    "data_time": re.compile(
+        r"^data(?: time)?(?: ms| s)?$|data ?(?:loading|loader|load|wait)? time|time data|batch generator"
+    ),
+    "grad_norm": re.compile(r"grad(?:ient|s)? ?norm|gnorm|^norm$"),
+    "loss_scale": re.compile(r"loss scale"),
+    "tokens_per_s": re.compile(r"(?:tok|toks|tokens?|words) (?:per )?(?:s|sec|second)\b|^(?:\w+ )?(?:tps|wps|tgs)$"),
+    "samples_per_s": re.compile(
+        r"(?:samples?|img|imgs|images?|examples?|seq|sequences) (?:per )?(?:s|sec|second)\b|^ips$"
+    ),
+    "tokens_seen": re.compile(r"consumed tokens|tokens seen|^(?:total )?tokens$"),
+    "samples_seen": re.compile(r"consumed samples|samples seen"),
+    "runtime": re.compile(
+        r"^(?:train )*runtime$|^train time|^(?:total |wall )?(?:elapsed|time|wall)(?: time)?(?: ms| s| sec| min)?$"
+    ),
+}
+
+
+def _phrase(key: str) -> str:
+    return " ".join(words(key))
+
+
+def seconds_a_unit(key: str) -> float:
+    return next((_UNITS[word] for word in words(key) if word in _UNITS), 1.0)
+
+
+def only_rises(series: Series) -> bool:
+    """As a running total does, apart from when it is reset."""
+    steps = np.diff(series.values[:2000])
+    return len(steps) > 3 and bool(np.mean(steps > 0) > 0.9)
+
+
+def memory_keys(series: dict[str, Series]) -> list[str]:
+    def measures_use(key: str) -> bool:
+        found = set(words(key))
+        return bool(found & {"mem", "memory", "rss", "vram", "ram"}) and not found & {
+            "free",
+            "available",
+            "total",
+            "reserved",
+        }
+
+    return list(filter(measures_use, series))
+
+
+def find_roles(series: dict[str, Series], loss_key: str | None) -> dict[str, str | None]:
+    counts = {key: len(one) for key, one in series.items()}
+
+    def densest(fits: Callable[[str], object]) -> str | None:
+        keys = [key for key in series if fits(key) and not is_eval(key)]
+        return max(keys, key=lambda key: (counts[key], "avg" not in words(key)), default=None)
+
+    roles = {
+        "train_loss": loss_key if loss_key in series else training_loss(counts),
+        "eval_loss": evaluation_loss(counts),
+    }
+    roles["lr"] = densest(is_learning_rate)
+    roles["step_time"] = densest(lambda key: _STEP_TIME.search(_phrase(key)) and not only_rises(series[key]))
+    for role, pattern in _PATTERNS.items():
+        totals = role in ("runtime", "tokens_seen", "samples_seen")
+        roles[role] = densest(
+            lambda key: pattern.search(_phrase(key)) and (not totals or only_rises(series[key]) or "runtime" in key)
+        )
+    return roles

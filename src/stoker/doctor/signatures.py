@@ -1,0 +1,184 @@
+"""What the messages of libraries, launchers and schedulers mean. Patterns are matched against the lower-cased line."""
+
+import re
+from functools import cache
+from typing import Literal, NamedTuple
+
+# fault: names a cause. crash: an exception of no known kind. verdict: the scheduler's own reason.
+# stop: something outside ended the job. echo: follows another process's fault. exit: says only that a process died.
+Role = Literal["fault", "crash", "verdict", "stop", "echo", "exit", "harmless"]
+
+
+class Signature(NamedTuple):
+    kind: str
+    role: Role
+    pattern: str
+
+
+SIGNATURES = (  # the first that matches counts
+    Signature(
+        "",
+        "harmless",
+        r"compile with .torch_use_cuda_dsa|errors might be asynchronously|for debugging consider|nccl info|\.{4} "
+        r"|warning: |warnings\.warn|^\++ |unable to register|if you (?:see|get|run|encounter|are|have|hit|experience)"
+        r"|to (?:avoid|prevent) (?:oom|out.of|running|cuda)|(?:may|might|can|could) (?:cause|lead to|result in) "
+        r"|file \".*\", line \d|\braise \w|\bexcept \w|frame #\d|\bretrying\b|\bwill retry|namespace\(",
+    ),
+    Signature(
+        "time-limit",
+        "verdict",
+        r"due to time limit|job killed: walltime|term_runlimit|deadlineexceeded|\bjob .{0,30}timed.out",
+    ),
+    Signature(
+        "preempted",
+        "verdict",
+        r"due to preemption|due to job requeue|term_preempt|(?:job|pod|instance|vm|node) (?:\S+ )?(?:was|has been|is being) preempted|spot (?:instance )?interruption",
+    ),
+    Signature("node-failure", "verdict", r"due to node failure|node failure on|\bnode_fail\b"),
+    Signature(
+        "host-oom",
+        "verdict",
+        r"oom[-_]kill event|task \S+ out of memory|exceeded (?:job|step) memory limit|oomkilled|term_memlimit"
+        r"|out of memory: kill(?:ed)? process|due to the node running low on memory",
+    ),
+    Signature(
+        "host-oom",
+        "fault",
+        r"(?<![a-z])memoryerror\b|arraymemoryerror|defaultcpuallocator: (?:can't allocate|not enough)|std::bad_alloc"
+        r"|errno 12\]|error.{0,80}cannot allocate memory",
+    ),
+    Signature(
+        "device-oom",
+        "fault",
+        r"(?:cuda|hip|mps backend|xpu|npu|cuda error:|cuda failure \d* ?') ?out of memory|outofmemoryerror"
+        r"|resource_?exhausted(?:error)?:.{0,200}(?:memory|oom|allocat)|cublas_status_alloc_failed|cudnn_status_alloc_failed"
+        r"|ran out of memory in memory space|oom when allocating tensor|\[cuda error\].{0,80}out of memory",
+    ),
+    Signature(
+        "hardware-fault",
+        "fault",
+        r"uncorrectable (?:ecc|nvlink)|\bxid\b.{0,30}: ?(?:48|63|64|74|79|92|94|95|119)\b|fallen off the bus|gpu is lost"
+        r"|cudaerroreccuncorrectable|cuda error: invalid access of peer gpu memory over nvlink|ibv_wc_retry_exc_err",
+    ),
+    Signature(
+        "device-assert",
+        "fault",
+        r"device-side assert triggered|thread: \[[\d,]+\] assertion .{0,300}failed|an illegal memory access was encountered"
+        r"|cuda_error_illegal_address",
+    ),
+    Signature(
+        "dataloader-crash",
+        "fault",
+        r"bus error encountered in worker|dataloader worker \(pid.{0,200}(?:bus error|segmentation fault)"
+        r"|unable to (?:write to file|open shared memory object) </torch_|unable to allocate shared memory"
+        r"|in dataloader worker process|segmentation fault encountered in worker|dataloader timed out|received 0 items of ancdata",
+    ),
+    Signature(
+        "disk-full",
+        "fault",
+        r"no space left on device|disk quota exceeded|pytorchstreamwriter failed writing|unexpected pos \d+ vs \d+",
+    ),
+    Signature(
+        "corrupt-checkpoint",
+        "fault",
+        r"pytorchstreamreader failed|failed finding central directory|unpicklingerror: (?:invalid load key|pickle data was)"
+        r"|error while deserializing header|unexpected eof, expected \d+ more bytes|datalosserror|invalid magic number; corrupt"
+        r"|unable to (?:synchronously )?open file \((?:truncated file|file signature not found)|storage has wrong (?:byte )?size",
+    ),
+    Signature("port-in-use", "fault", r"eaddrinuse|address already in use"),
+    Signature("loss-scale-collapse", "fault", r"loss scale already at minimum|minimum loss scale reached"),
+    Signature(
+        "nan-loss",
+        "fault",
+        r"loss is (?:nan|inf), stopping|(?:error|exception).{0,120}(?:loss (?:is|became|was) (?:nan|inf|not finite)|found (?:nan|inf) in"
+        r"|nan (?:loss|detected|in loss)|returned nan values|gradients are nan|unexpected result nan|non-finite (?:loss|norm))",
+    ),
+    Signature(
+        "tracer-leak",
+        "fault",
+        r"unexpectedtracererror|leaked (?:trace|level|sublevel)|tracer \d+> is referred to by|encountered an unexpected tracer",
+    ),
+    Signature(
+        "collective-timeout",
+        "echo",
+        r"watchdog caught collective operation timeout|timed out waiting \d+ms for (?:recv|send)|collective timeout"
+        r"|timed out initializing process group|timed out after \d+ seconds waiting for clients|barrier timed out"
+        r"|(?:error|exception).{0,200}(?:socket timeout|wait timeout after|socket has timed out)|rendezvoustimeouterror"
+        r"|watchdog got stuck|failed to pass monitoredbarrier",
+    ),
+    Signature(
+        "cancelled",
+        "stop",
+        r"\*\*\* (?:job|step) \S+ (?:on \S+ )?cancelled|keyboardinterrupt|received (?:signals\.\w+|\d+) death signal|signalexception"
+        r"|received sig(?:term|int)|forcing job termination|term_owner|(?:^|: )terminated\s*$|stopped by sig[a-z]+",
+    ),
+    Signature(
+        "host-oom",
+        "exit",
+        r"(?:return code =|exitcode\s*:|exit code:?|exit status) (?:-9|137)\b|signal 9 \((?:sigkill|killed)\)|signal sigkill"
+        r"|signals\.sigkill|killed by signal: killed|(?:^|\]|\d: )killed\s*$|line \d+: +\d+ killed\b|task [\d,-]+: killed",
+    ),
+    Signature(
+        "cancelled",
+        "exit",
+        r"(?:return code =|exitcode\s*:) -(?:15|2)\b|signal 15 \(sigterm\)|killed by signal: terminated",
+    ),
+    Signature("dataloader-crash", "echo", r"dataloader worker \(pid.{0,200}(?:exited unexpectedly|killed by signal)"),
+    Signature(
+        "exception",
+        "echo",
+        r"(?:error|exception).{0,300}(?:connection (?:closed|reset) by peer|broken pipe|remote process exited|nccl communicator was aborted)"
+        r"|nccl(?:remote|system|internal)error|distbackenderror|distnetworkerror|rendezvousconnectionerror",
+    ),
+    Signature(
+        "exception",
+        "exit",
+        r"childfailederror|processraisedexception|processexitedexception|calledprocesserror.{0,9}command .{0,200}(?:torchrun|python)"
+        r"|failed \(exitcode: -?[1-9]|exits with return code = -?[1-9]|srun: error: .{0,80}(?:exited with exit code|aborted)"
+        r"|terminate called|aborted +\(core dumped\)|fatal python error: aborted|exited with non-zero status",
+    ),
+    Signature(
+        "exception",
+        "crash",
+        r"segmentation fault|signal 11 \(sigsegv\)|bus error +\(core|illegal instruction|\bcheck failed: |: command not found"
+        r"|can't open file '|\.py: error: |\[cuda error\]",
+    ),
+)
+
+_CUES = (
+    *("error", "exception", "traceback", 'file "', "fail", "kill", "cancel", "signal", "sig", "timeout", "timed"),
+    *("of memory", "on memory", "memory limit", "memory access", "oom", "alloc", "assert", "no space", "quota"),
+    *("preempt", "interrupt", "terminat", "due to", "term_", "deadline", "abort", "fault", "illegal", "xid", "ecc"),
+    *("the bus", "is lost", "_err", "in use", "trace", "leak", "got stuck", "exit", "return code", "not found"),
+    *("can't open", "ancdata", "shared memory", "unexpected", "storage has", "corrupt", "unable to", "minimum"),
+    *("stop", "overflow", "recompil", "cache_size", "compil", "checkpoint", "saving", "saved", "evaluat", "validat"),
+    *("finish", "complete", "done", "train_runtime", "has no attribute", "before assignment", "not defined"),
+    *("not subscriptable", "not callable", "not iterable", "out of range", "by zero", "mismatch", "ignored", "worker"),
+)
+_NAMED_CLASS = re.compile(r"(?:^|[\]:] )(?:[a-z_]\w*\.)+[A-Z]\w+(?:: |$)")
+_EXCEPTION = re.compile(
+    r"(?:^\s*|[\]:)|] +)((?:[A-Za-z_]\w*\.){0,12}"
+    r"(?:[A-Z]\w*(?:Error|Exception|Exit)|Exception|StopIteration)|(?:[a-z_]\w*\.){1,12}[A-Z]\w+)(?:: |:?$)"
+)
+
+
+def is_notable(text: str) -> bool:
+    """Whether any rule could care about the line. It is cheap, and a reader keeps only such lines."""
+    lower = text[:4000].lower()
+    return any(map(lower.__contains__, _CUES)) or bool(_NAMED_CLASS.search(text, 0, 200))
+
+
+@cache
+def _compiled() -> list[tuple[Signature, re.Pattern[str]]]:
+    return [(signature, re.compile(signature.pattern)) for signature in SIGNATURES]
+
+
+def signature_of(text: str) -> Signature | None:
+    lower = text.lower()
+    return next((signature for signature, pattern in _compiled() if pattern.search(lower)), None)
+
+
+def exception_in(text: str) -> str | None:
+    """From the class's name on, if the line has the shape of a traceback's last."""
+    match = _EXCEPTION.search(text)
+    return text[match.start(1) :].strip() if match else None

@@ -1,0 +1,1 @@
+"""The reader of console text, one module a stage."""

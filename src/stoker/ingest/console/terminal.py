@@ -1,0 +1,120 @@
+"""From bytes to lines as they were meant: decoded, without colours, one for each redraw of a bar, and unglued."""
+
+import re
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+
+from stoker.common.safetext import ESCAPE_SEQUENCE
+from stoker.common.textfile import Decoder
+from stoker.common.units import counted
+from stoker.record.history import MAX_PIECE, Ints, place
+
+MAX_LINE_CHARS = 1 << 16
+
+_LOOKALIKES = {"\0": "", "\ufeff": "", "\u200b": "", "\xa0": " ", "\u202f": " ", "\u2009": " ", "\u2212": "-"}
+_LOOKALIKES |= {"\uff1a": ":", "\uff0c": ", "}
+_COLOUR_AS_TEXT = re.compile(r"(?:\^\[|\\x1b|\\u001b|\\033|#033|[\u241b\ufffd])?\[\d{1,3}(?:;\d{1,3}){0,8}m")
+_BACKSPACES = re.compile("\x08+")
+_RETURNS_BEFORE_NEWLINE = re.compile(r"\r{1,3}\n")
+_AFTER_A_BAR = re.compile(r"(<[\d:?]{1,12}, [^\]\n\r<]{1,1000}\])(?= ?[^\s\],])")
+_INTERRUPTIONS = [
+    re.compile(rf"{start}(?<=[^\s:/\"'>\[(]{start})")
+    for start in ("slurmstepd", "srun: ", r"Traceback \(most recent call last\)")
+]
+
+
+class Block(NamedTuple):
+    """A run of lines, joined by newlines."""
+
+    text: str
+    places: Ints
+    unterminated: bool  # the file ends within its last line
+
+
+def decoded(chunks: Iterable[bytes], skipped: list[str]) -> Iterator[str]:
+    remaining = iter(chunks)
+    head = next(remaining, b"")
+    decoder = Decoder(head)
+    yield from map(decoder.decode, chain([head], remaining))
+    yield decoder.decode(b"", final=True)
+    if decoder.met_invalid_bytes:
+        skipped.append(f"bytes that are not {decoder.encoding}, which were read as Windows-1252 or replaced")
+
+
+def _whole_lines(texts: Iterable[str], skipped: list[str]) -> Iterator[str]:
+    """Text cut at line ends. Only the last piece may lack one."""
+    held, overlong, skipping = "", 0, False
+    for text in texts:
+        if skipping:
+            if not (end := re.search("[\r\n]", text)):
+                continue
+            text, skipping = text[end.start() :], False
+        held += text
+        cut = max(held.rfind("\n"), held.rfind("\r", 0, -1)) + 1  # a last \r may be half of \r\n
+        if cut:
+            yield held[:cut]
+        held = held[cut:]
+        if len(held) > MAX_LINE_CHARS and not held.endswith("\r"):
+            held, overlong, skipping = held[:MAX_LINE_CHARS], overlong + 1, True
+    if held:
+        yield held
+    if overlong:
+        skipped.append(f"all but the first {MAX_LINE_CHARS:,} characters of {counted(overlong, 'line')}")
+
+
+def _without_effects(text: str) -> str:
+    """Afterwards a carriage return stands wherever one line holds several."""
+    if "\x1b" in text:
+        text = ESCAPE_SEQUENCE.sub("", text)
+    if "[0m" in text or "[39m" in text:
+        text = _COLOUR_AS_TEXT.sub("", text)
+    for lookalike, plain in _LOOKALIKES.items():
+        if lookalike in text:
+            text = text.replace(lookalike, plain)
+    if "\x08" in text:
+        text = _BACKSPACES.sub("\r", text)
+    if "\r" in text:
+        text = _RETURNS_BEFORE_NEWLINE.sub("\n", text)
+    text = _AFTER_A_BAR.sub("\\1\r", text).replace("}{", "}\r{")
+    for interruption in _INTERRUPTIONS:
+        text = interruption.sub("\r\\g<0>", text)
+    return text
+
+
+def blocks(texts: Iterable[str], source: int, skipped: list[str]) -> Iterator[Block]:
+    line, piece, returns_end_lines = 1, 0, None
+    for raw in _whole_lines(texts, skipped):
+        if returns_end_lines is None:  # as old Macs save. A bar's redraws begin with a return instead
+            returns_end_lines = "\n" not in raw and not raw.startswith("\r")
+        text = _without_effects(raw.replace("\r\n", "\n").replace("\r", "\n") if returns_end_lines else raw)
+        unterminated = not text.endswith(("\n", "\r"))
+        text += "\n" * unterminated
+        if "\r" in text:
+            codes = np.frombuffer(text.encode(errors="replace"), np.uint8)
+            ends_line = codes[(codes == 10) | (codes == 13)] == 10
+            index = np.arange(len(ends_line) + 1)
+            begins_line = np.append(False, ends_line)
+            lines = line + np.cumsum(begins_line)
+            pieces = index - np.maximum.accumulate(np.where(begins_line, index, -piece))
+            text = text.replace("\r", "\n")
+        else:
+            lines = line + np.arange(text.count("\n") + 1)
+            pieces = np.zeros_like(lines)
+            pieces[0] = piece
+        line, piece = int(lines[-1]), int(pieces[-1])
+        places = place(source, 0) | lines[:-1] << 20 | np.minimum(pieces[:-1], MAX_PIECE)
+        yield Block(text[:-1], places, unterminated)
+
+
+def quote(found: Iterable[Block], places: Iterable[int]) -> dict[int, str]:
+    wanted, texts = np.array(sorted(places), np.int64), {}
+    for block in found:
+        if len(here := wanted[(wanted >= block.places[0]) & (wanted <= block.places[-1])]):
+            lines = block.text.split("\n")
+            texts |= {int(where): lines[np.searchsorted(block.places, where)].strip() for where in here}
+        if not len(wanted) or block.places[-1] >= wanted[-1]:
+            break
+    return texts

@@ -1,0 +1,108 @@
+"""Which files belong to one job."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from stoker.common.errors import UserError
+from stoker.ingest.formats import mlflow
+from stoker.record.store import RunFolder
+
+MAX_FILES = 8000  # in one job, and in one folder with all below it
+MAX_FOLDER_DEPTH = 8
+
+_COMPRESSED = re.compile(r"\.(?:gz|zstd?)$")
+_RANK = re.compile(
+    r"(?i)(?:^|[._-])(?:rank|worker|task|proc|node|gpu)[._-]?(\d{1,5})(?=$|[._-])|^workerlog\.(\d{1,5})$|(?<=^\d{5}_)(\d+)(?=_log\.)"
+)
+_STREAM = re.compile(r"(?i)(?:^|[._-])(?:std)?(?:out|err)(?:put|ors?)?(?=$|[._-])|\.(?:log|txt)$|\.[oe](?=\d+$)")
+_SPLIT_FOLDERS = {"train": "", "validation": "val", "val": "val", "valid": "val", "eval": "val", "test": "test"}
+# In a folder, these are passed over unread. A file that is named is always read.
+_NOT_LOGS = re.compile(
+    r"(?i)\.(?:py[ci]?|ipynb|sh|sbatch|slurm|ya?ml|toml|ini|cfg|rst|html?|js|css|c|cc|cpp|h|cu|pdf|png|jpe?g|gif|svg|mp4|"
+    r"pth?|ckpt|bin|safetensors|np[yz]|pkl|h5|zip|tar|so|arrow|parquet|model|lock)$|^(?:tokenizer|vocab|merges)\b"
+)
+
+
+@dataclass(frozen=True)
+class LogFile:
+    path: Path
+    name: str  # as it is shown in evidence
+    rank: int | None = None
+    context: str = ""  # Keras writes `train/` and `validation/` with the same tags
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    files: tuple[LogFile, ...]
+    mlflow_run: Path | None = None
+    found_in_folder: bool = False  # so it may be no log at all
+
+    @property
+    def folder(self) -> Path:
+        return Path(
+            os.path.commonpath([file.path.absolute().parent for file in self.files] or [self.mlflow_run or "."])
+        )
+
+
+def _identity(path: Path) -> tuple[Path, LogFile]:
+    """What the files of one job have in common, and what this one adds."""
+    name, folder, rank, context = _COMPRESSED.sub("", path.name), path.parent, None, ""
+    if "tfevents" in name:
+        if folder.name in _SPLIT_FOLDERS:
+            folder, context = folder.parent, _SPLIT_FOLDERS[folder.name]
+        return folder / "events", LogFile(path, str(path), context=context)
+    if match := _RANK.search(name):
+        name, rank = name[: match.start()] + name[match.end() :], int(match[match.lastindex or 0])
+    elif match := re.fullmatch(r"(?:rank[._-]?)?(\d{1,4})", folder.name):
+        if "rank" in folder.name or name.startswith("std"):  # as torchrun and MPI lay them out
+            folder, rank = folder.parent, int(match[1])
+    return folder / _STREAM.sub("", name).strip("._-"), LogFile(path, str(path), rank, context)
+
+
+def _walk(folder: Path, depth: int = 0) -> Iterator[Path]:
+    """Files that may be logs, and folders that are a run each."""
+    if RunFolder.is_run(folder) or mlflow.is_run(folder):
+        yield folder
+        return
+    entries = sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))
+    if own := [entry for entry in entries if entry.suffix == ".wandb"]:
+        yield from own  # it holds all that the files beside it do
+        return
+    # Each checkpoint of Hugging Face's trainer holds the whole history so far.
+    checkpoints = [entry for entry in entries if re.fullmatch(r"checkpoint-\d+", entry.name)]
+    newest = max(checkpoints, key=lambda entry: int(entry.name[11:]), default=None)
+    superseded = {entry for entry in checkpoints if entry != newest or (folder / "trainer_state.json").exists()}
+    for entry in entries:
+        if entry.is_file() and not _NOT_LOGS.search(entry.name):
+            yield entry
+        elif entry.is_dir() and not entry.is_symlink() and depth < MAX_FOLDER_DEPTH and entry not in superseded:
+            if os.access(entry, os.R_OK | os.X_OK) and not (entry / "pyvenv.cfg").exists():
+                yield from _walk(entry, depth + 1)
+
+
+def find_jobs(paths: Sequence[Path], one_job: bool = False) -> list[Job | RunFolder]:
+    groups: dict[Path, dict[Path, LogFile]] = {}
+    others: list[Job | RunFolder] = []
+    for named in paths:
+        for count, path in enumerate(_walk(named) if named.is_dir() else [named]):
+            if count >= MAX_FILES:
+                raise UserError(f"{named} holds over {MAX_FILES:,} files. Name a folder within it.")
+            if RunFolder.is_run(path):
+                others.append(RunFolder(path.absolute()))
+            elif path.is_dir():
+                files = tuple(LogFile(file, str(file)) for file in mlflow.metric_files(path)[:MAX_FILES])
+                others.append(Job(str(path), files, path, path != named))
+            else:
+                identity, file = _identity(path)
+                groups.setdefault(Path() if one_job else identity, {})[path.absolute()] = file
+    for identity, group in groups.items():
+        files = tuple(sorted(group.values(), key=lambda file: (file.rank or 0, file.context, file.path.name)))
+        if len(files) > MAX_FILES:
+            raise UserError(f"One job may have {MAX_FILES:,} files, and this one has {len(files):,}.")
+        name = files[0].name if len(files) == 1 or one_job else str(identity)
+        others.append(Job(name, files, found_in_folder=not any(file.path in paths for file in files)))
+    return others

@@ -1,0 +1,144 @@
+"""Give each row its step in the run: from its own count, or from the lines above it."""
+
+import numpy as np
+
+from stoker.ingest.whole.repeats import changes, has_own_position, passes
+from stoker.ingest.whole.track import Track, distinct, last_before, merged
+from stoker.record.history import Floats
+
+
+def take_label_as_step(track: Track) -> None:
+    """`12: loss 0.3` is srun's task 12, unless the label rises from line to line."""
+    label = track["rank"]
+    if (
+        not track.family.count
+        and len(track) > 2
+        and np.mean(np.diff(label) > 0) > 0.9
+        and label[-1] == np.nanmax(label)
+        and len(np.unique(label)) > 0.9 * len(label)
+    ):
+        track.family = track.family._replace(count="step", by_epoch=False)
+        track.columns |= {"count": label, "rank": track.unknown()}
+
+
+def inherit_epochs(tracks: list[Track]) -> None:
+    givers = [
+        track for track in tracks if track.own_epoch and not track.family.context and distinct(track["epoch"]) > 0
+    ]
+    headings = [
+        track for track in givers if not track.values and (track.knows("epochs") or distinct(track["epoch"]) > 1)
+    ]
+    givers = headings or [track for track in givers if distinct(track["epoch"]) > 1]
+    for column in ("epoch", "epochs") if givers else ():
+        marks = merged(givers, column)
+        for track in tracks:
+            if not track.own_epoch and not track.structured and len(marks[0]):
+                track.columns[column] = last_before(track.places, *marks)
+
+
+def _resets_each_epoch(track: Track) -> bool:
+    count, epoch = track["count"], np.floor(track["epoch"])
+    begins = changes(epoch)[1:] & ~(epoch[1:] < epoch[:-1])
+    return bool(begins.any() and np.mean(count[1:][begins] <= count[:-1][begins]) > 0.5)
+
+
+def count_steps(track: Track) -> None:
+    """Sets `step`, which is unknown if the log does not say how long an epoch is, and `order`, which only sorts."""
+    count, total, epoch, kind = track["count"], track["total"], np.floor(track["epoch"]), track.family.count
+    track.columns["step"] = track.columns["order"] = count if kind else track.unknown()
+    if not kind:
+        track.columns["order"] = track["epoch"]
+        return
+    resets = track.knows("epoch") and _resets_each_epoch(track)
+    within_one_epoch = kind != "step" and track.own_epoch and distinct(epoch) == 1 and track.knows("total")
+    if track.own_epoch and (resets or within_one_epoch):
+        first = np.nanmin(epoch)
+        earlier = epoch - (0 if first == 0 or (first > 1 and np.nanmin(count) == 0 and kind != "bar") else 1)
+    elif resets or kind != "step":
+        earlier = passes(track).astype(float)
+        if not earlier[-1]:
+            return
+        again = np.flatnonzero(np.diff(earlier))
+        if not resets and kind != "mean-bar" and np.median(count[again]) < 0.9 * np.nanmax(count):
+            return  # it fell from midway, so the run began again
+    else:
+        return
+    track.columns["order"] = earlier * (np.nanmax(count) + 1) + count
+    track.columns["step"] = earlier * total + count
+
+
+def main_bar(tracks: list[Track], main: Track | None) -> Track | None:
+    """Of the bars without readings, the rows of the one that counts training steps."""
+    bars = [track for track in tracks if track.family.count == "bar" and not track.values and not track.family.context]
+    if not bars:
+        return None
+    bar = max(bars, key=len)
+    totals = np.nan_to_num(bar["total"])
+    if main is not None:
+        votes = last_before(main.places, bar.places, totals)
+        votes = votes[~np.isnan(votes)]
+    else:
+        votes = totals[bar["elapsed"] == np.fmax.reduce(bar["elapsed"])]
+    candidates, counts = np.unique(votes, return_counts=True)
+    if not len(candidates):
+        return None
+    bar.select(totals == candidates[counts.argmax()])
+    return bar
+
+
+def inherit(track: Track, giver: Track, column: str) -> Floats:
+    """The giver's last value above each row, or the next below if the giver's line always follows."""
+    above = np.searchsorted(giver.places, track.places, "right")
+    follows = (
+        len(track) > 1
+        and bool(track.values)
+        and above[0] == 0
+        and (np.diff(above) > 0).all()
+        and above[-1] < len(giver)
+    )
+    evaluates = bool(track.family.context) or len(track) * 2 <= len(giver)
+    found: Floats = np.append(np.nan, giver[column])[above + (follows and not evaluates)]
+    return found
+
+
+def step_giver(tracks: list[Track], main: Track | None, bar: Track | None) -> Track | None:
+    """The track whose steps rows without a count take."""
+    if main is not None and main.family.count:
+        return main
+    counting = [t for t in tracks if t.family.count not in ("", "bar") and has_own_position(t) and not t.family.context]
+    candidates = [track for track in (*counting, *filter(None, [bar])) if distinct(track["step"]) > 1 or track is bar]
+    if main is None:
+        return max(candidates, key=len, default=None)
+    spread = {id(track): len(np.unique(inherit(main, track, "step"))) for track in candidates}
+    best = max(candidates, key=lambda track: spread[id(track)], default=None)
+    ranks = max(1, distinct(main["rank"]))
+    return (
+        best
+        if best is not None and spread[id(best)] * 16 * ranks >= len(main) and spread[id(best)] >= min(2, len(main))
+        else None
+    )
+
+
+def running_total(elapsed: Floats) -> Floats:
+    """A clock that goes on where each new bar starts again from zero."""
+    fell = np.flatnonzero(elapsed[1:] < elapsed[:-1])
+    carried = np.zeros(len(elapsed))
+    carried[fell + 1] = elapsed[fell]
+    total: Floats = elapsed + np.cumsum(carried)
+    return total
+
+
+def reached_the_end(track: Track) -> bool:
+    count, total, epoch, epochs = (track[name][-1] for name in ("count", "total", "epoch", "epochs"))
+    recent = np.diff(track["count"][-20:])
+    stride = np.median(recent[recent > 0]) if (recent > 0).any() else 1
+    counts_from_zero = np.fmin.reduce(track["count"]) == 0 and track.family.count != "bar"
+    at_total = bool(total - count < stride + counts_from_zero)
+    if (
+        track.family.count
+        and track["order"] is track["count"]
+        and (track.family.count == "step" or not track.own_epoch)
+        and not epoch < epochs - 1
+    ):
+        return at_total
+    return bool(epoch >= epochs - (np.fmin.reduce(track["epoch"]) == 0)) and (at_total or not track.family.count)
