@@ -1,5 +1,6 @@
 """What RUN_OR_PATH means, and the options of the commands that read logs."""
 
+import io
 import shutil
 import sys
 import tempfile
@@ -54,10 +55,7 @@ class Targets:
         copy.touch()
 
         def run() -> None:
-            with (
-                open(0 if argument == "-" else argument, "rb", buffering=0) as pipe,
-                copy.open("wb", buffering=0) as out,
-            ):
+            with io.FileIO(0 if argument == "-" else argument) as pipe, io.FileIO(copy, "w") as out:
                 shutil.copyfileobj(pipe, out)
 
         self.copiers.append(threading.Thread(target=run, daemon=True))
@@ -133,7 +131,8 @@ def history_of(target: "Job | RunFolder", options: "Options") -> "History":
 
         if options.loss_key not in history.series:
             raise UserError(
-                f"{history.name} has no readings of '{options.loss_key}'.{did_you_mean(options.loss_key, history.series)}"
+                f"{history.name} has no readings of "
+                f"'{options.loss_key}'.{did_you_mean(options.loss_key, history.series)}"
             )
         history.config[LOSS_KEY_SETTING] = options.loss_key
     return history

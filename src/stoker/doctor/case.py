@@ -1,7 +1,7 @@
 """What the rules work from: a history, with the things that several of them need worked out once."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -9,11 +9,13 @@ import numpy as np
 from stoker.doctor.incidents import Incident, find_incidents
 from stoker.doctor.roles import find_roles, seconds_a_unit
 from stoker.record.history import NO_RANK, Floats, History, Line, Series, line_of, source_and_line, source_of
-from stoker.record.meaning import LOSS_KEY_SETTING, is_eval
+from stoker.record.meaning import LOSS_KEY_SETTING, is_eval, words
 
+_GAUGES = ("lr", "samples_per_s", "tokens_per_s")  # a framework may stamp these where the script prints its loss bare
 _FINISHED = re.compile(
-    r"(?i)train(?:ing)?(?: run| job| loop)?(?: is| has| was)?(?: successfully)? (?:finished|completed?|done|ended)\b(?! epoch| for| with error)"
-    r"|(?:finished|done|completed) training(?! epoch| for| step| on)|'train_runtime'|exits successfully"
+    r"(?i)train(?:ing)?(?: run| job| loop)?(?: is| has| was)?(?: successfully)? (?:finished|completed?|done"
+    r"|ended)\b(?! epoch| for| with error)"
+    r"|(?:finished|done|completed) training(?! epoch| for| step| on)|exits successfully"
     r"|.trainer\.fit. stopped|early stopping (?:triggered|at|after)|epoch \d+: early stopping"
 )
 
@@ -56,7 +58,7 @@ class Case:
     def in_seconds(self, role: str) -> Series | None:
         if (series := self.role(role)) is None or (unit := seconds_a_unit(self.roles[role] or "")) == 1:
             return series
-        return Series(series.values * unit, series.steps, series.times, series.attempts, series.ranks, series.places)
+        return replace(series, values=series.values * unit)
 
     @cached_property
     def loss(self) -> Series | None:
@@ -85,17 +87,17 @@ class Case:
             gaps = strides(clock)
             seconds = np.diff(clock.values, prepend=np.nan) / gaps
             if (usable := np.isfinite(seconds) & (seconds >= 0)).any() and np.median(seconds[usable]) > 0:
-                timed = Series(seconds, clock.steps, clock.times, clock.attempts, clock.ranks, clock.places)
-                return Pace(timed[usable], gaps[usable], from_stamps=True)
+                return Pace(replace(clock, values=seconds)[usable], gaps[usable], from_stamps=True)
         return pace
 
     @cached_property
     def clock(self) -> Series | None:
         """Seconds at each reading: its stamp, or a running time that it shows."""
-        if self.progress is not None and np.isfinite((one := of_one_rank(self.progress)).times).sum() > 1:
-            one = one if np.isfinite(one.times).all() else one[np.isfinite(one.times)]
-            return Series(one.times, one.steps, one.times, one.attempts, one.ranks, one.places)
         runtime = self.in_seconds("runtime")
+        for series in filter(None, (self.progress, *(() if runtime and len(runtime) > 1 else map(self.role, _GAUGES)))):
+            if (timed := np.isfinite((one := of_one_rank(series)).times)).sum() > 1:
+                one = one if timed.all() else one[timed]
+                return replace(one, values=one.times)
         return of_one_rank(runtime) if runtime is not None and len(runtime) > 1 else None
 
     @cached_property
@@ -144,6 +146,9 @@ class Case:
     @cached_property
     def finished(self) -> bool:
         if self.history.attempts and self.history.attempts[-1].outcome == "finished":
+            return True
+        totals = [one for key, one in self.series.items() if words(key)[-2:] == ("train", "runtime")]
+        if any(one.attempts[-1] == self.last_attempt for one in totals):  # Hugging Face's closing summary
             return True
         said = (
             line

@@ -11,6 +11,7 @@ _MAX_TRACEBACK_LINES = 600
 _LOADS_WEIGHTS = re.compile(r"serialization\.py|safetensors|in (?:\w+_)?(?:load|restore)_?(?:checkpoint|state)")
 _UNREADABLE = re.compile(r"EOFError|BadZipFile|UnpicklingError|Invalid argument|JSONDecodeError")
 _AS_A_WARNING = re.compile(r"\bWARN(?:ING)?\b|\[W\d* |^W\d{4} ")
+_WITH_A_MESSAGE = re.compile(r"[\w.]*(?:Error|Exception): ")
 _signature_of = lru_cache(maxsize=4096)(signature_of)
 
 
@@ -63,20 +64,14 @@ def find_incidents(lines: list[Line]) -> list[Incident]:
         within = traceback if ends_traceback else None
         if within and within.ignored:
             continue
+        meaning: tuple[str, Role] | None = None
+        warning = not within and bool(_AS_A_WARNING.search(text))
         if signature and signature.role != "harmless":
-            if signature.role != "fault" or within or not _AS_A_WARNING.search(text):
-                incidents.append(
-                    Incident(
-                        line, signature.kind, signature.role, bool(within and within.uncaught), within and within.frame
-                    )
-                )
-        elif within or (
-            exception
-            and not signature
-            and re.match(r"[\w.]*(?:Error|Exception): ", exception)
-            and not _AS_A_WARNING.search(text)
-        ):
-            corrupt = bool(within and within.loads_weights and _UNREADABLE.search(text))
-            kind, role = ("corrupt-checkpoint", "fault") if corrupt else ("exception", "crash")
-            incidents.append(Incident(line, kind, role, bool(within and within.uncaught), within and within.frame))  # type: ignore[arg-type]
+            meaning = None if signature.role == "fault" and warning else (signature.kind, signature.role)
+        elif within and within.loads_weights and _UNREADABLE.search(text):
+            meaning = "corrupt-checkpoint", "fault"
+        elif within or (exception and not signature and not warning and _WITH_A_MESSAGE.match(exception)):
+            meaning = "exception", "crash"
+        if meaning:
+            incidents.append(Incident(line, *meaning, *((within.uncaught, within.frame) if within else (False, None))))
     return incidents

@@ -28,6 +28,8 @@ def _stepping(case: Case) -> Seconds:
     if (pace := case.pace) is None:
         if (clock := case.clock) is not None:  # epochs without steps
             seconds["steps"] = sum(float(np.ptp(clock.values[rows])) for rows in clock.by_attempt())
+        elif (epochs := case.in_seconds("epoch_time")) is not None:
+            seconds["steps"] = float(np.nansum(epochs.values))
         return seconds
     series, pauses = pace.series, find_pauses(case)
     usual = np.nanmedian(pace.strides)
@@ -39,16 +41,20 @@ def _stepping(case: Case) -> Seconds:
     if pauses:
         for category, lost in zip(pauses.categories, pauses.seconds.tolist(), strict=True):
             seconds[category] += lost
-    resumed_at = np.inf
+        seconds["eval"] -= pauses.saving_within_eval_s
+        seconds["checkpoint"] += pauses.saving_within_eval_s
+    resumed_at, reached = np.inf, -np.inf
     progress = of_one_rank(case.progress or series)
     for rows in reversed(progress.by_attempt()):
         own = series.attempts == progress.attempts[rows.start]
-        lost_steps = own & (series.steps >= resumed_at)
+        afresh = resumed_at <= progress.steps[rows.start]  # then it may be another run, which need not go as far
+        lost_steps = own & (series.steps >= resumed_at) & (series.steps <= (reached if afresh else np.inf))
+        reached = np.fmax(reached, progress.steps[rows.stop - 1])
         seconds["redone"] += float(work[lost_steps].sum())
         seconds["steps"] += float(work[own & ~lost_steps].sum())
         resumed_at = np.fmin(resumed_at, progress.steps[rows.start])
     if (data := case.in_seconds("data_time")) is not None and (step := case.in_seconds("step_time")) is not None:
-        share = np.nan_to_num(np.clip(np.mean(data.values) / np.mean(step.values), 0, 1))
+        share = np.nan_to_num(np.clip(np.median(data.values) / np.median(step.values), 0, 1))
         seconds["data"], seconds["steps"] = seconds["steps"] * share, seconds["steps"] * (1 - share)
     return seconds
 
@@ -61,15 +67,9 @@ def _add_edges(case: Case, seconds: Seconds) -> None:
         if attempt.start is not None and previous_end is not None and 0 < attempt.start - previous_end < 1e7:
             seconds["down"] += attempt.start - previous_end
         previous_end = attempt.end
-        if case.progress is None and attempt.start is not None and attempt.end is not None:
-            continue
         if (part := parts.get(attempt.number)) is None:
             continue
-        lead = part.values[0] - (
-            attempt.start or 0
-            if part.values[0] > 1e7 or (attempt.start is not None and attempt.start <= part.values[0])
-            else 0
-        )
+        lead = part.values[0] - (attempt.start or 0)
         if 0 < lead < 2e5:
             first = min(lead, _first_steps(case, part, 1 / speed)) if speed else 0
             seconds["steps"] += first if case.pace and case.pace.from_stamps else 0

@@ -1,6 +1,7 @@
 """The moments at which a logged run took longer than its steps need, and what it was doing then."""
 
 import re
+from bisect import bisect
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -15,8 +16,8 @@ from stoker.record.meaning import is_eval
 SAVING = re.compile(r"(?i)\bsav(?:ing|ed)\b|checkpoint (?:written|saved)|(?:writing|wrote|uploading) .{0,30}checkpoint")
 _ACTIVITIES: tuple[tuple[Category, re.Pattern[str]], ...] = (
     ("compile", re.compile(r"(?i)compiling|compilation")),
-    ("checkpoint", SAVING),
     ("eval", re.compile(r"(?i)evaluat|validat")),
+    ("checkpoint", SAVING),
 )
 
 
@@ -25,15 +26,15 @@ class Pauses:
     steps: Floats
     seconds: Floats
     places: Ints
-    attempts: Ints
     categories: list[Category]
     stride: float  # steps between readings
     span: float  # steps that the readings cover
     total_s: float
+    saving_within_eval_s: float  # where one pause held both, and stamps show how long the save took
 
 
 def _categories(case: Case, after: Ints, until: Ints) -> list[Category]:
-    """By the lines within each stretch. Where a run both evaluates and saves, the first in `_ACTIVITIES` gets it all."""
+    """By the lines within each stretch. Of several activities, the first in `_ACTIVITIES` counts."""
     found: list[Category] = ["other"] * len(after)
     for category, pattern in reversed(_ACTIVITIES):
         marks = [np.array([line.place for line in case.history.lines if pattern.search(line.text)], np.int64)]
@@ -66,13 +67,11 @@ def find_pauses(case: Case) -> Pauses | None:
     rows = np.flatnonzero(long & np.isfinite(series.steps))
     after = series.places[np.maximum(rows - 1, 0)]
     stride = float(np.nanmedian(pace.strides))
-    return Pauses(
-        series.steps[rows],
-        excess[rows],
-        series.places[rows],
-        series.attempts[rows],
-        _categories(case, after, series.places[rows]),
-        stride if stride > 0 else 1,
-        float(np.ptp(pace.series.steps)),
-        total,
-    )
+    places, categories = series.places[rows], _categories(case, after, series.places[rows])
+    saves = [(line.place, line.time) for line in case.history.lines if line.time and SAVING.search(line.text)]
+    saving = 0.0
+    for row in (row for row, category in enumerate(categories) if category == "eval"):
+        within = saves[bisect(saves, (after[row],)) : bisect(saves, (places[row],))]
+        saving += min(excess[rows[row]], max(0, within[-1][1] - within[0][1])) if within else 0
+    span = float(np.ptp(pace.series.steps))
+    return Pauses(series.steps[rows], excess[rows], places, categories, max(1, stride), span, total, saving)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
@@ -9,15 +10,15 @@ from stoker.record.history import Series
 from stoker.record.meaning import evaluation_loss, is_eval, is_learning_rate, training_loss, words
 
 _UNITS = {"ms": 1e-3, "us": 1e-6, "min": 60.0}
-_STEP_TIME = re.compile(
-    r"(?:elapsed )?time (?:per|within(?: train)?) (?:iteration|iter|step|batch)|(?:step|iter|iteration|batch) (?:time|duration|timing)"
-    r"|^(?:perf )?step s$|^(?:train )?(?:time|dt|seconds|sec|duration)(?: ms| s| sec)?$|^(?:s|ms|sec) (?:it|iter|step|batch)$|^step avg"
-)
+_BARE_TIME = re.compile(r"^(?:train )?(?:time|dt|seconds|sec|duration)(?: ms| s| sec)?$")
 _PATTERNS = {
-    "between_steps": re.compile(r"between (?:train )?steps"),
-    "data_time": re.compile(
-        r"^data(?: time)?(?: ms| s)?$|data ?(?:loading|loader|load|wait)? time|time data|batch generator"
+    "step_time": re.compile(
+        r"time (?:per|within(?: train)?) (?:iteration|iter|step|batch)|^(?:perf )?step s$|^step avg"
+        r"|(?:step|iter|iteration|batch) (?:time|duration|timing)|^(?:s|ms|sec) (?:it|iter|step|batch)$"
     ),
+    "epoch_time": re.compile(r"^(?:epoch |elapsed )?(?:time|duration)(?: taken| per epoch)?(?: s| sec| min)?$"),
+    "between_steps": re.compile(r"between (?:train )?steps"),
+    "data_time": re.compile(r"^data(?: time)?(?: ms| s)?$|data ?(?:loading|loader|load|wait)? time|time data"),
     "grad_norm": re.compile(r"grad(?:ient|s)? ?norm|gnorm|^norm$"),
     "loss_scale": re.compile(r"loss scale"),
     "tokens_per_s": re.compile(r"(?:tok|toks|tokens?|words) (?:per )?(?:s|sec|second)\b|^(?:\w+ )?(?:tps|wps|tgs)$"),
@@ -62,8 +63,18 @@ def memory_keys(series: dict[str, Series]) -> list[str]:
 def find_roles(series: dict[str, Series], loss_key: str | None) -> dict[str, str | None]:
     counts = {key: len(one) for key, one in series.items()}
 
-    def densest(fits: Callable[[str], object]) -> str | None:
-        keys = [key for key in series if fits(key) and not is_eval(key)]
+    def fits(role: str, pattern: re.Pattern[str], key: str) -> bool:
+        if not pattern.search(_phrase(key)):
+            return False
+        if role in ("runtime", "tokens_seen", "samples_seen"):
+            return only_rises(series[key]) or "runtime" in key
+        if role == "epoch_time":  # one reading an epoch
+            epochs = series.get("epoch")
+            return epochs is not None and counts[key] == len(np.unique(epochs.values)) and not only_rises(series[key])
+        return role != "step_time" or not only_rises(series[key])
+
+    def densest(suits: Callable[[str], object]) -> str | None:
+        keys = [key for key in series if suits(key) and not is_eval(key)]
         return max(keys, key=lambda key: (counts[key], "avg" not in words(key)), default=None)
 
     roles = {
@@ -71,10 +82,8 @@ def find_roles(series: dict[str, Series], loss_key: str | None) -> dict[str, str
         "eval_loss": evaluation_loss(counts),
     }
     roles["lr"] = densest(is_learning_rate)
-    roles["step_time"] = densest(lambda key: _STEP_TIME.search(_phrase(key)) and not only_rises(series[key]))
     for role, pattern in _PATTERNS.items():
-        totals = role in ("runtime", "tokens_seen", "samples_seen")
-        roles[role] = densest(
-            lambda key: pattern.search(_phrase(key)) and (not totals or only_rises(series[key]) or "runtime" in key)
-        )
+        roles[role] = densest(partial(fits, role, pattern))
+    if not roles["step_time"] and not roles["epoch_time"]:
+        roles["step_time"] = densest(partial(fits, "step_time", _BARE_TIME))
     return roles

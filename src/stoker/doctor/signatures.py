@@ -32,7 +32,8 @@ SIGNATURES = (  # the first that matches counts
     Signature(
         "preempted",
         "verdict",
-        r"due to preemption|due to job requeue|term_preempt|(?:job|pod|instance|vm|node) (?:\S+ )?(?:was|has been|is being) preempted|spot (?:instance )?interruption",
+        r"due to preemption|due to job requeue|term_preempt|(?:job|pod|instance|vm|node) (?:\S+ )?(?:was|has been"
+        r"|is being) preempted|spot (?:instance )?interruption",
     ),
     Signature("node-failure", "verdict", r"due to node failure|node failure on|\bnode_fail\b"),
     Signature(
@@ -57,13 +58,15 @@ SIGNATURES = (  # the first that matches counts
     Signature(
         "hardware-fault",
         "fault",
-        r"uncorrectable (?:ecc|nvlink)|\bxid\b.{0,30}: ?(?:48|63|64|74|79|92|94|95|119)\b|fallen off the bus|gpu is lost"
+        r"uncorrectable (?:ecc|nvlink)|\bxid\b.{0,30}: ?(?:48|63|64|74|79|92|94|95|119)\b|fallen off the bus"
+        r"|gpu is lost"
         r"|cudaerroreccuncorrectable|cuda error: invalid access of peer gpu memory over nvlink|ibv_wc_retry_exc_err",
     ),
     Signature(
         "device-assert",
         "fault",
-        r"device-side assert triggered|thread: \[[\d,]+\] assertion .{0,300}failed|an illegal memory access was encountered"
+        r"device-side assert triggered|thread: \[[\d,]+\] assertion .{0,300}failed"
+        r"|an illegal memory access was encountered"
         r"|cuda_error_illegal_address",
     ),
     Signature(
@@ -71,7 +74,8 @@ SIGNATURES = (  # the first that matches counts
         "fault",
         r"bus error encountered in worker|dataloader worker \(pid.{0,200}(?:bus error|segmentation fault)"
         r"|unable to (?:write to file|open shared memory object) </torch_|unable to allocate shared memory"
-        r"|in dataloader worker process|segmentation fault encountered in worker|dataloader timed out|received 0 items of ancdata",
+        r"|in dataloader worker process|segmentation fault encountered in worker|dataloader timed out"
+        r"|received 0 items of ancdata",
     ),
     Signature(
         "disk-full",
@@ -81,22 +85,28 @@ SIGNATURES = (  # the first that matches counts
     Signature(
         "corrupt-checkpoint",
         "fault",
-        r"pytorchstreamreader failed|failed finding central directory|unpicklingerror: (?:invalid load key|pickle data was)"
-        r"|error while deserializing header|unexpected eof, expected \d+ more bytes|datalosserror|invalid magic number; corrupt"
-        r"|unable to (?:synchronously )?open file \((?:truncated file|file signature not found)|storage has wrong (?:byte )?size",
+        r"pytorchstreamreader failed|failed finding central directory|unpicklingerror: (?:invalid load key"
+        r"|pickle data was)"
+        r"|error while deserializing header|unexpected eof, expected \d+ more bytes|datalosserror"
+        r"|invalid magic number; corrupt"
+        r"|unable to (?:synchronously )?open file \((?:truncated file|file signature not found)"
+        r"|storage has wrong (?:byte )?size",
     ),
     Signature("port-in-use", "fault", r"eaddrinuse|address already in use"),
     Signature("loss-scale-collapse", "fault", r"loss scale already at minimum|minimum loss scale reached"),
     Signature(
         "nan-loss",
         "fault",
-        r"loss is (?:nan|inf), stopping|(?:error|exception).{0,120}(?:loss (?:is|became|was) (?:nan|inf|not finite)|found (?:nan|inf) in"
-        r"|nan (?:loss|detected|in loss)|returned nan values|gradients are nan|unexpected result nan|non-finite (?:loss|norm))",
+        r"loss is (?:nan|inf), stopping|(?:error|exception).{0,120}(?:loss (?:is|became|was) (?:nan|inf|not finite)"
+        r"|found (?:nan|inf) in"
+        r"|nan (?:loss|detected|in loss)|returned nan values|gradients are nan|unexpected result nan"
+        r"|non-finite (?:loss|norm))",
     ),
     Signature(
         "tracer-leak",
         "fault",
-        r"unexpectedtracererror|leaked (?:trace|level|sublevel)|tracer \d+> is referred to by|encountered an unexpected tracer",
+        r"unexpectedtracererror|leaked (?:trace|level|sublevel)|tracer \d+> is referred to by"
+        r"|encountered an unexpected tracer",
     ),
     Signature(
         "collective-timeout",
@@ -109,14 +119,17 @@ SIGNATURES = (  # the first that matches counts
     Signature(
         "cancelled",
         "stop",
-        r"\*\*\* (?:job|step) \S+ (?:on \S+ )?cancelled|keyboardinterrupt|received (?:signals\.\w+|\d+) death signal|signalexception"
+        r"\*\*\* (?:job|step) \S+ (?:on \S+ )?cancelled|keyboardinterrupt|received (?:signals\.\w+|\d+) death signal"
+        r"|signalexception"
         r"|received sig(?:term|int)|forcing job termination|term_owner|(?:^|: )terminated\s*$|stopped by sig[a-z]+",
     ),
     Signature(
         "host-oom",
         "exit",
-        r"(?:return code =|exitcode\s*:|exit code:?|exit status) (?:-9|137)\b|signal 9 \((?:sigkill|killed)\)|signal sigkill"
-        r"|signals\.sigkill|killed by signal: killed|(?:^|\]|\d: )killed\s*$|line \d+: +\d+ killed\b|task [\d,-]+: killed",
+        r"(?:return code =|exitcode\s*:|exit code:?|exit status) (?:-9|137)\b|signal 9 \((?:sigkill|killed)\)"
+        r"|signal sigkill"
+        r"|signals\.sigkill|killed by signal: killed|(?:^|\]|\d: )killed\s*$|line \d+: +\d+ killed\b"
+        r"|task [\d,-]+: killed",
     ),
     Signature(
         "cancelled",
@@ -127,20 +140,24 @@ SIGNATURES = (  # the first that matches counts
     Signature(
         "exception",
         "echo",
-        r"(?:error|exception).{0,300}(?:connection (?:closed|reset) by peer|broken pipe|remote process exited|nccl communicator was aborted)"
+        r"(?:error|exception).{0,300}(?:connection (?:closed|reset) by peer|broken pipe|remote process exited"
+        r"|nccl communicator was aborted)"
         r"|nccl(?:remote|system|internal)error|distbackenderror|distnetworkerror|rendezvousconnectionerror",
     ),
     Signature(
         "exception",
         "exit",
-        r"childfailederror|processraisedexception|processexitedexception|calledprocesserror.{0,9}command .{0,200}(?:torchrun|python)"
-        r"|failed \(exitcode: -?[1-9]|exits with return code = -?[1-9]|srun: error: .{0,80}(?:exited with exit code|aborted)"
+        r"childfailederror|processraisedexception|processexitedexception"
+        r"|calledprocesserror.{0,9}command .{0,200}(?:torchrun|python)"
+        r"|failed \(exitcode: -?[1-9]|exits with return code = -?[1-9]|srun: error: .{0,80}(?:exited with exit code"
+        r"|aborted)"
         r"|terminate called|aborted +\(core dumped\)|fatal python error: aborted|exited with non-zero status",
     ),
     Signature(
         "exception",
         "crash",
-        r"segmentation fault|signal 11 \(sigsegv\)|bus error +\(core|illegal instruction|\bcheck failed: |: command not found"
+        r"segmentation fault|signal 11 \(sigsegv\)|bus error +\(core|illegal instruction|\bcheck failed: "
+        r"|: command not found"
         r"|can't open file '|\.py: error: |\[cuda error\]",
     ),
 )

@@ -22,24 +22,47 @@ HAPPENED = {
 
 ADVICE = {
     "device-oom": "Lower the micro-batch or the sequence length, recompute activations, or shard over more devices.",
-    "host-oom": "Ask for more memory (--mem), or use fewer loader workers and less offloading. `sacct -o MaxRSS` shows the peak.",
-    "memory-leak": "Look for tensors that outlive their step, such as a loss that is summed or stored without .item() or .detach().",
-    "collective-timeout": "No rank shows a fault of its own here. Read the other ranks' logs, check that all ranks make the same "
-    "collective calls, and rerun with NCCL_DEBUG=INFO.",
-    "device-assert": "Check that token ids and labels are within the embedding's and the head's size. CUDA_LAUNCH_BLOCKING=1 shows the true line.",
+    "host-oom": (
+        "Ask for more memory (--mem), or use fewer loader workers and less offloading. `sacct -o MaxRSS` shows the "
+        "peak."
+    ),
+    "memory-leak": (
+        "Look for tensors that outlive their step, such as a loss that is summed or stored without .item() or "
+        ".detach()."
+    ),
+    "collective-timeout": (
+        "No rank shows a fault of its own here. Read the other ranks' logs, check that all ranks make the same "
+        "collective calls, and rerun with NCCL_DEBUG=INFO."
+    ),
+    "device-assert": (
+        "Check that token ids and labels are within the embedding's and the head's size. CUDA_LAUNCH_BLOCKING=1 shows "
+        "the true line."
+    ),
     "hardware-fault": "Resume on other nodes (--exclude), and report this one to its administrators.",
     "node-failure": "Resume from the last checkpoint. With --requeue, Slurm does that by itself.",
     "disk-full": "Free space or quota and keep fewer checkpoints. The file that was being written is probably damaged.",
-    "corrupt-checkpoint": "Resume from the checkpoint before it. Save under a temporary name and rename, so that a kill cannot tear a file.",
-    "dataloader-crash": "Rerun with no workers to see the fault directly. For a bus error, enlarge /dev/shm (docker --shm-size).",
+    "corrupt-checkpoint": (
+        "Resume from the checkpoint before it. Save under a temporary name and rename, so that a kill cannot tear a "
+        "file."
+    ),
+    "dataloader-crash": (
+        "Rerun with no workers to see the fault directly. For a bus error, enlarge /dev/shm (docker --shm-size)."
+    ),
     "port-in-use": "Give each job its own port (--master-port), or stop the process that holds it.",
-    "time-limit": "Resume from the last checkpoint. Ask for more time, or save on a signal before the limit (--signal=USR1@120).",
+    "time-limit": (
+        "Resume from the last checkpoint. Ask for more time, or save on a signal before the limit (--signal=USR1@120)."
+    ),
     "preempted": "Resume from the last checkpoint. Save on SIGTERM and submit with --requeue.",
     "cancelled": "If you did not stop it, `sacct -j JOB -o State%30` names who did.",
-    "nan-loss": "Resume from before it, with a lower rate, gradient clipping, or bf16 in place of fp16. Check that batch's data.",
+    "nan-loss": (
+        "Resume from before it, with a lower rate, gradient clipping, or bf16 in place of fp16. Check that batch's "
+        "data."
+    ),
     "loss-scale-collapse": "Train in bf16, or lower the rate. Resume from before the overflows began.",
-    "tracer-leak": "Find where a traced value is stored outside its function (a global, a cache, self), and return it instead. "
-    "Look for arrays of these shapes: the holder that JAX names may be its checker's own.",
+    "tracer-leak": (
+        "Find where a traced value is stored outside its function (a global, a cache, self), and return it instead. "
+        "Look for arrays of these shapes: the holder that JAX names may be its checker's own."
+    ),
     "hang": "Take stacks with `py-spy dump` next time, and set a collective timeout so that a stuck job ends early.",
     "exception": "Start from the quoted line.",
 }

@@ -18,7 +18,9 @@ def _form(sheet: Sheet, tracks: list[Track]) -> dict[str, Any]:
         "line": source_and_line(int(sheet.places[0]))[1],
         "lines": len(sheet.places),
         "example": sheet.example,
-        "position": {sheet.form.count if name == "count" else name: float(v) for name, v in position.items() if v == v},
+        "position": {
+            sheet.form.counter if name == "count" else name: float(v) for name, v in position.items() if v == v
+        },
         "readings": {names[key]: float(sheet.values(key)[0]) for key in sheet.form.keys if key in names},
         "not_metrics": [key for key in sheet.form.keys if key not in names],
         "repeats_dropped": max((track.repeats for track in own), default=0),

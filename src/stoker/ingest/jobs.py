@@ -17,6 +17,7 @@ _COMPRESSED = re.compile(r"\.(?:gz|zstd?)$")
 _RANK = re.compile(
     r"(?i)(?:^|[._-])(?:rank|worker|task|proc|node|gpu)[._-]?(\d{1,5})(?=$|[._-])|^workerlog\.(\d{1,5})$|(?<=^\d{5}_)(\d+)(?=_log\.)"
 )
+_RANK_FOLDER = re.compile(r"(?:rank[._-]?)?(\d{1,4})")  # as torchrun and MPI lay them out
 _STREAM = re.compile(r"(?i)(?:^|[._-])(?:std)?(?:out|err)(?:put|ors?)?(?=$|[._-])|\.(?:log|txt)$|\.[oe](?=\d+$)")
 _SPLIT_FOLDERS = {"train": "", "validation": "val", "val": "val", "valid": "val", "eval": "val", "test": "test"}
 # In a folder, these are passed over unread. A file that is named is always read.
@@ -44,7 +45,7 @@ class Job:
     @property
     def folder(self) -> Path:
         return Path(
-            os.path.commonpath([file.path.absolute().parent for file in self.files] or [self.mlflow_run or "."])
+            os.path.commonpath([file.path.absolute().parent for file in self.files] or [self.mlflow_run or Path()])
         )
 
 
@@ -57,10 +58,14 @@ def _identity(path: Path) -> tuple[Path, LogFile]:
         return folder / "events", LogFile(path, str(path), context=context)
     if match := _RANK.search(name):
         name, rank = name[: match.start()] + name[match.end() :], int(match[match.lastindex or 0])
-    elif match := re.fullmatch(r"(?:rank[._-]?)?(\d{1,4})", folder.name):
-        if "rank" in folder.name or name.startswith("std"):  # as torchrun and MPI lay them out
-            folder, rank = folder.parent, int(match[1])
+    elif (match := _RANK_FOLDER.fullmatch(folder.name)) and ("rank" in folder.name or name.startswith("std")):
+        folder, rank = folder.parent, int(match[1])
     return folder / _STREAM.sub("", name).strip("._-"), LogFile(path, str(path), rank, context)
+
+
+def _worth_entering(entry: Path) -> bool:
+    readable = entry.is_dir() and not entry.is_symlink() and os.access(entry, os.R_OK | os.X_OK)
+    return readable and not (entry / "pyvenv.cfg").exists()
 
 
 def _walk(folder: Path, depth: int = 0) -> Iterator[Path]:
@@ -79,9 +84,8 @@ def _walk(folder: Path, depth: int = 0) -> Iterator[Path]:
     for entry in entries:
         if entry.is_file() and not _NOT_LOGS.search(entry.name):
             yield entry
-        elif entry.is_dir() and not entry.is_symlink() and depth < MAX_FOLDER_DEPTH and entry not in superseded:
-            if os.access(entry, os.R_OK | os.X_OK) and not (entry / "pyvenv.cfg").exists():
-                yield from _walk(entry, depth + 1)
+        elif depth < MAX_FOLDER_DEPTH and entry not in superseded and _worth_entering(entry):
+            yield from _walk(entry, depth + 1)
 
 
 def find_jobs(paths: Sequence[Path], one_job: bool = False) -> list[Job | RunFolder]:

@@ -13,7 +13,7 @@ from stoker.ingest.options import Options
 from stoker.ingest.sources import Source, scan_job
 from stoker.ingest.whole.assembly import Assembly, assemble
 from stoker.record.history import NO_RANK, Attempt, History, Line, Series, source_and_line
-from stoker.record.meaning import LOSS_KEY_SETTING, training_loss
+from stoker.record.meaning import LOSS_KEY_SETTING, is_loss, training_loss
 
 
 @dataclass
@@ -56,18 +56,19 @@ def _attempts(parts: list[Assembly]) -> list[Attempt]:
 def _series(parts: list[tuple[Assembly, Source]], attempts: int) -> dict[str, Series]:
     found: dict[str, dict[int | None, Series]] = defaultdict(dict)
     for part, source in parts:
-        for key, series in part.series.items():
+        aside = source.echoes_history and any(map(is_loss, found))
+        for name, series in part.series.items():
+            key = f"console/{name}" if aside else name
             if shift := attempts - len(part.attempts):
                 series = replace(series, attempts=series.attempts + shift)
             if source.rank is not None:
                 series = replace(series, ranks=np.where(series.ranks == NO_RANK, source.rank, series.ranks))
             if len(series) > len(found[key].get(source.rank, ())):  # two handlers may write the same lines to two files
                 found[key][source.rank] = series
-    joined = {
+    return {
         key: Series.joined(list(of.values())).across_files() if len(of) > 1 else next(iter(of.values()))
         for key, of in found.items()
     }
-    return joined
 
 
 def _quote(sources: list[Source], history: History, places: Iterable[int]) -> dict[int, str]:
@@ -90,7 +91,8 @@ def _check_keys(job: Job, reading: Reading, options: Options) -> None:
     key = options.loss_key or training_loss({key: len(one) for key, one in series.items()})
     if options.step_key and not job.found_in_folder and (key not in series or np.isnan(series[key or ""].steps).all()):
         raise UserError(
-            f"{job.name} has no whole number named '{options.step_key}' to take as the step.{did_you_mean(options.step_key, series)}"
+            f"{job.name} has no whole number named '{options.step_key}' to take as the "
+            f"step.{did_you_mean(options.step_key, series)}"
         )
 
 

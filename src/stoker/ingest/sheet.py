@@ -24,7 +24,7 @@ COLUMNS = (*POSITION, "time", "rank")  # every sheet has these before its readin
 
 class Form(NamedTuple):
     keys: tuple[str, ...]
-    count: CountKind = ""
+    counter: CountKind = ""
     has_epoch: bool = False
     context: str = ""  # "val" or "test" where the line says that it is about an evaluation
     stamped: bool = False  # the line shows its own time

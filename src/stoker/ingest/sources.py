@@ -24,6 +24,7 @@ class Source:
     format: str
     rank: int | None = None
     texts: Callable[[], Iterable[str]] | None = None  # reads it again, to quote a line
+    echoes_history: bool = False  # the console of a file that has the readings themselves too
 
 
 @dataclass
@@ -84,7 +85,7 @@ def _scan_file(file: LogFile, options: Options, result: Scanned, shared: Scan, s
         records = Records(scan, options.step_key)
         wandb.read(file.path, index, scan, records)
         records.flush()
-        console = Source(f"{file.name} (console)", "text", file.rank, lambda: wandb.console_text(file.path))
+        console = Source(f"{file.name} (console)", "text", file.rank, lambda: wandb.console_text(file.path), True)
         result.sources.append(console)
         result.scans += [(scan, source), (Scanner(options).read(wandb.console_text(file.path), index + 1), console)]
     else:

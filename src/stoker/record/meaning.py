@@ -29,7 +29,8 @@ _WHOLE = (
 )
 SETTING = _set(
     "scale scaler scaling weight weights coef coeff coefficient lambda factor every interval freq frequency window "
-    "threshold tolerance tol type fn func function alpha beta gamma multiplier ratio patience delta size num steps "
+    "thr thresh threshold tolerance tol type fn func function alpha beta gamma multiplier ratio patience delta size "
+    "num steps "
     "best min max lowest previous prev target tokens count time ppl perplexity std"
 )
 _SCORES = _set(

@@ -25,7 +25,7 @@ def loss_spikes(case: Case) -> Iterator[Finding]:
     suspects = np.flatnonzero((values > 1.3 * usual) & (usual > 0) & np.isfinite(values))
     for row in sorted(suspects[np.argsort(usual[suspects] - values[suspects])[:200]].tolist()):
         before, after = values[max(0, row - _WINDOW) : row], values[row + 1 : row + 1 + _WINDOW]
-        if not len(before) or not len(after) or loss.attempts[row] != loss.attempts[row - 1]:
+        if not len(before) or not len(after) or loss.attempts[row] != loss.attempts[row - len(before)]:
             continue
         level, around = float(np.median(before)), values[max(0, row - 5 * _WINDOW) : row + 5 * _WINDOW]
         height = values[row] - max(level, before[-1] if len(before) < 5 else level)
@@ -39,7 +39,10 @@ def loss_spikes(case: Case) -> Iterator[Finding]:
                 spikes.append((height, row, level))
     if 0 < len(spikes) <= max(3, min(50, len(loss) / 100)):  # more are the loss's usual scatter
         _, row, level = max(spikes)
-        summary = f"The loss spiked {counted(len(spikes), 'time')}, most at {case.position(loss, row)}: from {number(level)} to {number(values[row])}."
+        summary = (
+            f"The loss spiked {counted(len(spikes), 'time')}, most at {case.position(loss, row)}: from "
+            f"{number(level)} to {number(values[row])}."
+        )
         advice = "If spikes grow or linger, lower the rate or clip harder, and look at those batches."
         places = [int(loss.places[row]) for _, row, _ in sorted(spikes, reverse=True)[:3]]
         yield Finding("loss-spike", "info", summary, advice, places, count=len(spikes))
@@ -69,16 +72,20 @@ def overfitting(case: Case) -> Iterator[Finding]:
     stalled_far_above = len(values) <= 5 and now < 0.9 * values[-1]
     if now < then - 0.02 * abs(then) and (clear or stalled_far_above):
         summary = (
-            f"The evaluation loss was lowest at {case.position(held_out, best)} ({values[best]:.5g}) and is now {values[-1]:.5g}, "
+            f"The evaluation loss was lowest at {case.position(held_out, best)} ({values[best]:.5g}) and is now "
+            f"{values[-1]:.5g}, "
             f"while the training loss fell from {number(then)} to {number(now)}."
         )
         summary += (
             f" This rests on only {len(values)} evaluations, so it is at most probable." if len(values) <= 3 else ""
         )
-        advice = "Use the checkpoint with the lowest evaluation loss. More data, dropout or weight decay would let it train longer."
+        advice = (
+            "Use the checkpoint with the lowest evaluation loss. More data, dropout or weight decay would let it "
+            "train longer."
+        )
         yield Finding(
             "overfitting",
-            "warning" if clear else "info",
+            "warning" if clear and recent > 1.1 * values[best] else "info",
             summary,
             advice,
             [int(held_out.places[row]) for row in (best, -1)],
@@ -95,7 +102,10 @@ def memory_leak(case: Case) -> Iterator[Finding]:
         levels = block_medians(memory.values, 10)
         rises = np.diff(levels[1:])
         if np.mean(rises > 0.25 * rises.mean()) >= 0.85 and levels[-1] > 1.15 * levels[1] > 0:
-            summary = f"'{key}' grew steadily, from {number(memory.values[0])} at {case.position(memory, 0)} to {number(memory.values[-1])} at {case.position(memory, -1)}."
+            summary = (
+                f"'{key}' grew steadily, from {number(memory.values[0])} at {case.position(memory, 0)} to "
+                f"{number(memory.values[-1])} at {case.position(memory, -1)}."
+            )
             places = [int(memory.places[row]) for row in (0, len(memory) // 2, -1)]
             yield Finding("memory-leak", "warning", summary, ADVICE["memory-leak"], places)
             return

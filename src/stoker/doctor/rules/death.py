@@ -111,7 +111,8 @@ def _finding(case: Case, final: list[Incident]) -> Finding:
     )
     who = "The job" if rank is None else f"Rank {rank}"
     where = case.position_before(root.line)
-    summary = f"{who} {'probably ' * probably}{happened}{f',{where}' if root.role == 'crash' and where else where}.{_detail(case, root, alike)}"
+    comma = "," if root.role == "crash" and where else ""
+    summary = f"{who} {'probably ' * probably}{happened}{comma}{where}.{_detail(case, root, alike)}"
     figures = {}
     echo = next((one for one in final[final.index(root) :] if one.role == "echo" and one.kind != root.kind), None)
     if echo:
@@ -153,7 +154,10 @@ def _hang(case: Case, ending: Finding, final: list[Incident]) -> Finding | None:
     other_zone = silence % 1800 < min(600, 120 + np.median(waits))  # Slurm and the job may keep different time zones
     if not max(_MIN_SILENCE_S, 10 * np.median(waits), 2 * waits.max()) < silence < 1e6 or other_zone:
         return None
-    summary = f"The job probably hung after {case.position(clock, -1)}: it was silent for {duration(silence)}, and then {HAPPENED[ending.kind]}."
+    summary = (
+        f"The job probably hung after {case.position(clock, -1)}: it was silent for {duration(silence)}, and then "
+        f"{HAPPENED[ending.kind]}."
+    )
     return Finding(
         "hang", "error", summary, ADVICE["hang"], [int(clock.places[-1]), stopped.place], figures={"lost_s": silence}
     )

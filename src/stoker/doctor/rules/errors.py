@@ -15,7 +15,8 @@ from stoker.record.keeper import shape
 _MIN_REPEATS = 5
 _MIN_RECOMPILES = 8
 _PYTHON_SAYS = re.compile(
-    r"has no attribute|is not defined|object is not (?:subscriptable|callable|iterable)|index out of range|division by zero"
+    r"has no attribute|is not defined|object is not (?:subscriptable|callable|iterable)|index out of range"
+    r"|division by zero"
 )
 _FOLLOWS_FROM_ANOTHER = re.compile(r"referenced before assignment|cannot access local variable")
 _SAYS_ERROR = re.compile(
@@ -57,7 +58,10 @@ def repeated_errors(case: Case) -> Iterator[Finding]:
         beside = [lines for lines in others if lines[0].place < root[-1].place and root[0].place < lines[-1].place]
         frequent = [lines for lines in others if lines not in beside]
         count = sum(line.repeats for line in root)
-        summary = f"An error was caught {counted(count, 'time')}, and the job went on: {root[0].text.strip()[:200].rstrip('.')}."
+        summary = (
+            f"An error was caught {counted(count, 'time')}, and the job went on: "
+            f"{root[0].text.strip()[:200].rstrip('.')}."
+        )
         summary += f" {counted(len(beside), 'other message')} came with it, probably as its result." if beside else ""
         advice = "Whatever raises it is not being done. Fix it, or let it stop the run."
         yield Finding(
@@ -75,7 +79,10 @@ def recompilation(case: Case) -> Iterator[Finding]:
         f"The step was compiled again {counted(count, 'time')}." if count else "The step was compiled again and again."
     )
     summary += " Then the compiler reached its limit, and the function runs uncompiled." if gave_up else ""
-    advice = 'Keep shapes and Python values fixed: pad batches, and pass changing numbers as tensors. TORCH_LOGS="recompiles" or JAX_EXPLAIN_CACHE_MISSES=1 says what changed.'
+    advice = (
+        "Keep shapes and Python values fixed: pad batches, and pass changing numbers as tensors. "
+        'TORCH_LOGS="recompiles" or JAX_EXPLAIN_CACHE_MISSES=1 says what changed.'
+    )
     places = [line.place for line in (*gave_up[:1], *again[:2])]
     yield Finding(
         "recompilation", "warning" if case.finished else "error", summary, advice, places, count=max(count, 1)

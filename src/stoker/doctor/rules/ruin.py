@@ -36,7 +36,10 @@ def nan_loss(case: Case) -> Iterator[Finding]:
     start, count = tail_start(bad), int(bad.sum())
     if start == len(loss) or (start == len(loss) - 1 and count > 3 and case.finished):
         first = int(bad.argmax())
-        summary = f"The loss was not finite at {counted(count, 'reading')}, first at {case.position(loss, first)}, and recovered."
+        summary = (
+            f"The loss was not finite at {counted(count, 'reading')}, first at {case.position(loss, first)}, and "
+            "recovered."
+        )
         yield Finding(
             "nan-loss",
             "warning",
@@ -46,7 +49,10 @@ def nan_loss(case: Case) -> Iterator[Finding]:
             count=count,
         )
         return
-    summary = f"The loss is not finite from {case.position(loss, start)} to the end ({counted(len(loss) - start, 'reading')})."
+    summary = (
+        f"The loss is not finite from {case.position(loss, start)} to the end "
+        f"({counted(len(loss) - start, 'reading')})."
+    )
     summary += " The log shows it as 0, beside a gradient norm of NaN." if hidden else ""
     advice = (
         ADVICE["nan-loss"]
@@ -71,7 +77,10 @@ def loss_scale_collapse(case: Case) -> Iterator[Finding]:
         and values[-50:].max() >= 256 * values[-1]
     ):
         last_high = int(np.flatnonzero(values >= 256)[-1])
-        summary = f"The loss scale fell from {number(values[last_high])} at {case.position(scale, last_high)} to {number(values[-1])}: gradients overflow at any scale."
+        summary = (
+            f"The loss scale fell from {number(values[last_high])} at {case.position(scale, last_high)} to "
+            f"{number(values[-1])}: gradients overflow at any scale."
+        )
         yield Finding(
             "loss-scale-collapse", "error", summary, ADVICE["loss-scale-collapse"], _places(scale, -1, last_high)
         )
@@ -89,7 +98,10 @@ def loss_stuck(case: Case) -> Iterator[Finding]:
     # A loss that was already within a few of its last digits has converged.
     sudden = start == 0 or (np.abs(values[max(0, start - 5) : start] - values[-1]) > 0.05).all()
     if len(values) - start >= 10 and sudden:
-        summary = f"The loss is exactly {number(values[-1])} from {case.position(loss, start)} to the end, so nothing is learned."
+        summary = (
+            f"The loss is exactly {number(values[-1])} from {case.position(loss, start)} to the end, so nothing is "
+            "learned."
+        )
         advice = (
             "Check that the labels are not all masked."
             if values[-1] == 0
@@ -133,7 +145,10 @@ def divergence(case: Case) -> Iterator[Finding]:
     if np.quantile(tail, 0.2) > levels[best] + margin and not recovering:
         low = int((best + 0.5) * size)
         start = min(len(loss) - 1, max(low, tail_start(loss.values > levels[best] + margin / 2)))
-        summary = f"The loss rose from {number(levels[best])} to {number(levels[-1])}, beginning at {case.position(loss, start)}, and did not come back."
+        summary = (
+            f"The loss rose from {number(levels[best])} to {number(levels[-1])}, beginning at "
+            f"{case.position(loss, start)}, and did not come back."
+        )
         advice = "Resume from before the rise with a lower rate, a longer warm-up or tighter clipping."
         yield Finding(
             "divergence", "error", summary, advice, _places(loss, start, low, -1), figures=_wasted(loss, start)
@@ -148,7 +163,7 @@ def lr_zero(case: Case) -> Iterator[Finding]:
     if len(rate) - start < max(5, 0.1 * len(rate)):
         return
     before = rate.values[:start][rate.values[:start] > 0]
-    # Printed with few decimals, a small rate shows as 0. Then the rates before it are small multiples of the last digit.
+    # With few decimals a small rate shows as 0, and the rates before it are small multiples of the last digit.
     rounded = not len(before) or (
         f"{before[-1]:.5e}"[2:7] == "00000"
         and before.max() < 100 * before[-1]
@@ -162,7 +177,10 @@ def lr_zero(case: Case) -> Iterator[Finding]:
         or not -np.diff(block_medians(after, 2))[0] < 3 * noise(after) / np.sqrt(len(after))
     ):
         return
-    summary = f"The learning rate is {'probably ' * bool(rounded)}0 from {case.position(rate, start)} on, so the last {1 - start / len(rate):.0%} of the run changed nothing."
+    summary = (
+        f"The learning rate is {'probably ' * bool(rounded)}0 from {case.position(rate, start)} on, so the last "
+        f"{1 - start / len(rate):.0%} of the run changed nothing."
+    )
     advice = "Check the schedule's length, and that it is stepped once an update, not once a process or micro-batch."
     yield Finding(
         "lr-zero", "error", summary, advice, _places(rate, start, max(0, start - 1), -1), figures=_wasted(rate, start)
@@ -189,7 +207,10 @@ def resume_jump(case: Case) -> Iterator[Finding]:
         level, spread = np.median(recent[-7:]), noise(recent)
         if new.values[:3].min() > max(level + 5 * spread, level + 0.08 * abs(level), recent[-7:].max()):
             recovered = np.median(new.values[-5:]) < level + 3 * spread
-            summary = f"After the resume at {case.position(new, 0)} the loss jumped from {number(level)} to {number(new.values[0])}"
+            summary = (
+                f"After the resume at {case.position(new, 0)} the loss jumped from {number(level)} to "
+                f"{number(new.values[0])}"
+            )
             summary += ", and later came back." if recovered else ", and has not come back."
             advice = (
                 "Check that the optimizer's state, the schedule and the data's position are restored with the weights."

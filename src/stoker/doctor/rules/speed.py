@@ -6,7 +6,7 @@ import numpy as np
 
 from stoker.common.units import counted, duration, number
 from stoker.doctor.case import Case
-from stoker.doctor.finding import Finding
+from stoker.doctor.finding import Finding, Severity
 from stoker.doctor.pauses import Pauses, find_pauses
 from stoker.doctor.throughput import rate_behind_average
 from stoker.doctor.trend import block_medians
@@ -65,8 +65,11 @@ def periodic_stalls(case: Case) -> Iterator[Finding]:
             if at_epochs
             else ("", "Look for what runs at that interval: evaluation, saving, logging or garbage collection.")
         )
-        summary = f"Training pauses for {duration(float(np.median(pauses.seconds[rows])))} every {period:,} steps{reason}: {counted(len(rows), 'time')}, {duration(lost)} in all ({lost / pauses.total_s:.1%})."
-        severity = "warning" if lost > 0.1 * pauses.total_s else "info"
+        summary = (
+            f"Training pauses for {duration(float(np.median(pauses.seconds[rows])))} every {period:,} steps{reason}: "
+            f"{counted(len(rows), 'time')}, {duration(lost)} in all ({lost / pauses.total_s:.1%})."
+        )
+        severity: Severity = "warning" if lost > 0.1 * pauses.total_s else "info"
         figures = {"period_steps": period, "lost_s": lost}
         yield Finding(
             "periodic-stall",
@@ -76,7 +79,7 @@ def periodic_stalls(case: Case) -> Iterator[Finding]:
             pauses.places[rows[:2]].tolist(),
             count=len(rows),
             figures=figures,
-        )  # type: ignore[arg-type]
+        )
 
 
 def slowdown(case: Case) -> Iterator[Finding]:
@@ -91,8 +94,14 @@ def slowdown(case: Case) -> Iterator[Finding]:
     lost = float(((series.values - early) * gaps).sum())
     if early > 0 and late > 1.3 * early and lost > 60:
         row = int((np.argmax(levels > (early + late) / 2) + 0.5) * len(series) / 10)
-        summary = f"A step took {early:.3g} s at first and takes {levels[-1]:.3g} s now. It had slowed by {case.position(series, row)}."
-        advice = "Look for a list or graph that grows, a throttled or shared device, a busy file system, or a batch that grows by design."
+        summary = (
+            f"A step took {early:.3g} s at first and takes {levels[-1]:.3g} s now. It had slowed by "
+            f"{case.position(series, row)}."
+        )
+        advice = (
+            "Look for a list or graph that grows, a throttled or shared device, a busy file system, or a batch that "
+            "grows by design."
+        )
         yield Finding(
             "slowdown",
             "warning",
@@ -114,7 +123,10 @@ def straggler(case: Case) -> Iterator[Finding]:
     slowest = max(medians, key=medians.__getitem__)
     others = float(np.median([median for rank, median in medians.items() if rank != slowest]))
     if others > 0 and medians[slowest] > 1.2 * others and np.quantile(own[slowest].values, 0.25) > 1.1 * others:
-        summary = f"Rank {slowest} takes {medians[slowest] / others:.2f} times as long for a step as the others, which must wait for it."
+        summary = (
+            f"Rank {slowest} takes {medians[slowest] / others:.2f} times as long for a step as the others, which must "
+            "wait for it."
+        )
         advice = (
             "Check that rank's device for throttling and its share of the data. If the node is at fault, exclude it."
         )
@@ -151,7 +163,8 @@ def misleading_rate(case: Case) -> Iterator[Finding]:
     for role in ("tokens_per_s", "samples_per_s"):
         if (printed := case.role(role)) is not None and (true := rate_behind_average(case, printed)):
             summary = (
-                f"'{case.roles[role]}' shows {number(printed.values[0])} and then {number(printed.values[-1])}, while steps take equally long. "
+                f"'{case.roles[role]}' shows {number(printed.values[0])} and then {number(printed.values[-1])}, while "
+                "steps take equally long. "
                 f"It divides all work since step 0 by this process's age. The true rate is {number(true)}."
             )
             advice = "Divide the work since the last reading by the time since then."

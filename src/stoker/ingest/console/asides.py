@@ -5,9 +5,11 @@ import re
 MAX_SAMPLE_LINES = 60
 
 _NO_READINGS = re.compile(
-    r"\.{4} | --[a-z]|Namespace\(|Arguments\(|Config\(|^[\s\x1f]*(?:\++ |# |wandb: |File \"|frame #|def |assert |return )"
+    r"\.{4} | --[a-z]|Namespace\(|Arguments\(|Config\(|^[\s\x1f]*(?:\++ |# |wandb: |File \"|frame #|def |assert "
+    r"|return )"
     r"|NCCL INFO|(?:Error|Exception|Warning): |\b(?:self|args|cfg|torch|config)\.\w"
 )
+_WARNING = re.compile(r"\b(?:WARNING|ERROR)\b")
 _TEXT = r"(?:samples?|generat(?:ed|ing|ions?)|prompt|completion|predict(?:ed|ions?)|hypothesis|response|decoded)"
 _OPENS_SAMPLE = re.compile(
     rf"(?i)(?:\b{_TEXT}\b[\w ()#/]{{0,40}}(?::|[-=*]{{3,}})|^\W*{_TEXT}(?: (?:text|output|\d+))*\W*)\s*$"
@@ -18,13 +20,18 @@ _LABELLED_SAMPLE = re.compile(
 )
 _NEVER_A_SAMPLE = re.compile(r"Traceback \(most|slurmstepd|srun: |^Killed|Segmentation fault|terminate called")
 RESUMING = re.compile(
-    r"(?i)\bresum(?:e|ed|ing)\b(?! ?[:=.])|(?:load(?:ed|ing)|restor(?:ed|ing))(?! best)[\w ]{0,30} checkpoint(?! shards)"
+    r"(?i)\bresum(?:e|ed|ing)\b(?! ?[:=.])|(?:load(?:ed|ing)|restor(?:ed"
+    r"|ing))(?! best)[\w ]{0,30} checkpoint(?! shards)"
     r"|continuing training from"
 )
 
 
 def holds_no_readings(text: str) -> bool:
     return bool(_NO_READINGS.search(text))
+
+
+def is_warning(line: str) -> bool:
+    return bool(_WARNING.search(line, 0, 160))
 
 
 def opens_sample(text: str) -> bool:

@@ -8,6 +8,7 @@ from stoker.ingest.sheet import CountKind
 from stoker.record.meaning import TEST, TRAINING, VALIDATION, words
 
 MAX_KEY_CHARS = 200
+_LABELS = {"v_num", "best", "top", "pid", "seed", "local_rank"}
 _SPLIT_KEYS = {"mode", "split", "phase", "stage", "set", "subset", "type", "kind", "event", "prefix", "dataset"}
 
 
@@ -58,6 +59,6 @@ class Found:
                 self.set_count(claim[0], claim[1] if claim[0] == "step" else -1, number, total)
         elif key.lower() in ("rank", "global_rank"):
             self.rank = number
-        elif key and len(key) <= MAX_KEY_CHARS:
+        elif len(key) <= MAX_KEY_CHARS and key not in _LABELS and any(map(str.isalpha, key)):
             self.readings.setdefault(key, number)
             self.key_spans += [span] if span else []

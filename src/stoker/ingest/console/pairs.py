@@ -50,7 +50,7 @@ def _key_before(gap: str) -> str:
 
 
 def _without_prose(key: str, tight: bool) -> str:
-    """Drop leading words that are the sentence's and not the name's. `a b=1` names only `b`, unless `a` qualifies it."""
+    """Drop leading words that belong to the sentence. `a b=1` names only `b`, unless `a` qualifies it."""
     *earlier, last = key.split(" ")
     kept = [last]
     while earlier and (word := earlier[-1].lower()) and (word in _QUALIFIERS if tight else word not in _FILLER):

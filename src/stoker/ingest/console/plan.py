@@ -73,7 +73,7 @@ def _find_readings(line: str, text: str, found: Found) -> None:
         if message and not any(map(is_score, found.readings)):  # as Docker and JSON loggers wrap a line
             found.readings = {}
             text = blanked(line[: message[1]].removesuffix("\\n"), 0, message[0])
-    if asides.holds_no_readings(text):
+    if asides.holds_no_readings(text) or (asides.is_warning(line) and not is_score(" ".join(found.readings) or text)):
         found.readings, found.position, found.count = {}, {}, ""
     else:
         find_pairs(text, found)
@@ -113,13 +113,13 @@ def study(line: str, options: Options, known_headers: dict[int, tables.Header] |
         and is_score(text[slice(*table_span)].replace("time", ""))
     ):
         plan.headers = tuple(tables.headers(line, *table_span, options.step_key))
-    stamp = found.stamp = prefix.stamp or found.stamp
+    found.stamp = stamp = prefix.stamp or found.stamp
     plan.form = _form(found, by_pattern)
     if stamp or prefix.rank or found.rank:
         plan.head = (*(slots.field(stamp.get(part)) for part in STAMP), slots.field(found.rank or prefix.rank))
     if plan.form:
         position = [slots.field(found.position.get(name)) for name in POSITION[:-1]]
-        elapsed = [slots.field(part) for part in (*found.elapsed, 0.0, 0.0)[:3]] if found.elapsed else [_UNKNOWN] * 3
+        elapsed = [*map(slots.field, found.elapsed), *[(-1, 0.0) if found.elapsed else _UNKNOWN] * 3][:3]
         plan.fields = (*position, *elapsed, *map(slots.field, found.readings.values()))
         for span in found.key_spans:
             slots.pin(*span)

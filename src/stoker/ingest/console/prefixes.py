@@ -108,7 +108,7 @@ def _stamp(line: str) -> tuple[dict[str, Number | float], str]:
         if "day" in parts:
             now = (first < 70 or _SAYS_WHEN.search(before)) and not _NOT_NOW.search(before)
             return parts if now else {}, blanked(line, first, last)
-        if _ONLY_TAGS.fullmatch(before) and not before.rstrip("[ ").endswith("|") and line[last : last + 1] != "<":
+        if _ONLY_TAGS.fullmatch(before) and "%" not in before and "<" not in line[first - 1 : last + 1]:
             return parts, blanked(line, first, last)
     elif unix := _UNIX_TIME.match(line):
         return unix_stamp(Number.of(unix, 1)), blanked(line, *unix.span())

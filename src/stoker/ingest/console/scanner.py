@@ -205,7 +205,7 @@ class Scanner:
         for row in np.flatnonzero(notable & ~samples).tolist():
             self._keeper.add(line_at(row))
         if every_line := self._options.every_line:
-            bars = rows.flags(plan.form and "bar" in plan.form.count for plan in rows.plans) & ~notable
+            bars = rows.flags(plan.form and "bar" in plan.form.counter for plan in rows.plans) & ~notable
             shown = np.flatnonzero([bool(line.strip()) for line in lines])
             redrawn = bars[shown] & np.append(np.diff(line_of(block.places[shown])) == 0, False)[: len(shown)]
             for row in shown[~redrawn].tolist():

@@ -24,6 +24,10 @@ _INTERRUPTIONS = [
     re.compile(rf"{start}(?<=[^\s:/\"'>\[(]{start})")
     for start in ("slurmstepd", "srun: ", r"Traceback \(most recent call last\)")
 ]
+# Two ranks print at once, and the second's first word follows the first's last number.
+_INTERRUPTIONS += [
+    re.compile(rf"{word}(?<=(?:\d\d|\.\d|an){word})(?=[ :=])") for word in ("loss", "Loss", "Epoch", "Step")
+]
 
 
 class Block(NamedTuple):
@@ -110,7 +114,8 @@ def blocks(texts: Iterable[str], source: int, skipped: list[str]) -> Iterator[Bl
 
 
 def quote(found: Iterable[Block], places: Iterable[int]) -> dict[int, str]:
-    wanted, texts = np.array(sorted(places), np.int64), {}
+    wanted = np.array(sorted(places), np.int64)
+    texts: dict[int, str] = {}
     for block in found:
         if len(here := wanted[(wanted >= block.places[0]) & (wanted <= block.places[-1])]):
             lines = block.text.split("\n")

@@ -9,7 +9,7 @@ from stoker.ingest.sheet import Scan
 from stoker.ingest.whole import repeats, restarts, screening, steps
 from stoker.ingest.whole.track import Track, distinct, tracks_of
 from stoker.record.history import NO_RANK, Attempt, Floats, Ints, Series
-from stoker.record.meaning import training_loss
+from stoker.record.meaning import is_score, training_loss
 
 PROGRESS = "progress"  # the series of a log that has a training bar and no loss
 
@@ -26,7 +26,7 @@ class Assembly:
 def _main(tracks: list[Track], loss_key: str | None) -> Track | None:
     owners = {name: track for track in tracks for name in track.names.values()}
     name = loss_key if loss_key in owners else training_loss({name: len(track) for name, track in owners.items()})
-    counting = [track for track in tracks if track.values and track.family.count and not track.family.context]
+    counting = [track for track in tracks if track.values and track.family.counter and not track.family.context]
     return owners[name] if name else max(counting, key=len, default=None)
 
 
@@ -37,8 +37,8 @@ def _falls(track: Track) -> int:
 def _settle_steps(tracks: list[Track], main: Track | None, giver: Track | None) -> None:
     for track in tracks if giver else ():
         assert giver is not None
-        inner_loop = bool(track.family.context and track.family.count) and _falls(track) > _falls(giver)
-        if track is giver or (track.family.count and repeats.has_own_position(track) and not inner_loop):
+        inner_loop = bool(track.family.context and track.family.counter) and _falls(track) > _falls(giver)
+        if track is giver or (track.family.counter and repeats.has_own_position(track) and not inner_loop):
             continue
         track.columns["step"] = steps.inherit(track, giver, "step")
         if track is main and not repeats.has_own_position(track):
@@ -81,15 +81,15 @@ def assemble(scan: Scan, options: Options) -> Assembly:
     screening.drop_settings(tracks, options.loss_key)
     steps.inherit_epochs(tracks)
     for track in tracks:
-        if track.values and "bar" in track.family.count:
-            track.columns["elapsed"] = steps.running_total(track["elapsed"])
+        if track.values and "bar" in track.family.counter:
+            track.columns["elapsed"] = steps.running_total(track)
             repeats.collapse_bar(track)
         elif repeats.has_own_position(track):
             repeats.drop_copies(track, resumes)
     screening.name_keys(tracks)
     main = _main(tracks, options.loss_key)
     if bar := steps.main_bar(tracks, main):
-        bar.columns["elapsed"] = steps.running_total(bar["elapsed"])
+        bar.columns["elapsed"] = steps.running_total(bar)
     for track in tracks:
         steps.count_steps(track)
     giver = steps.step_giver(tracks, main, bar)
@@ -109,6 +109,6 @@ def assemble(scan: Scan, options: Options) -> Assembly:
     ended = any(steps.reached_the_end(track) for track in (main, giver) if track and main)
     attempts[-1].outcome = "finished" if ended and scan.outcome == "unknown" else scan.outcome
     series: dict[str, Series] = {}
-    for track in tracks:
+    for track in sorted(tracks, key=lambda track: (track is not main, not any(map(is_score, track.values)))):
         series |= _series(track, boundaries, extra if track is main else {})
     return Assembly(scan, tracks, {key: one for key, one in series.items() if len(one)}, attempts, boundaries)

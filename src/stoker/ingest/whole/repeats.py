@@ -19,9 +19,9 @@ def passes(track: Track) -> Ints:
     """How often the count has begun again before each row."""
     count, total = track["count"], track["total"]
     again = np.append(False, count[1:] < count[:-1])
-    if track.own_epoch or track.family.count == "mean-bar":
+    if track.own_epoch or track.family.counter == "mean-bar":
         again[1:] |= changes(np.floor(track["epoch"]))[1:] & (count[1:] <= count[:-1])
-    if track.family.count == "mean-bar":
+    if track.family.counter == "mean-bar":
         again[1:] |= (count[:-1] == total[:-1]) & (np.diff(line_of(track.places)) > 1)
     return np.cumsum(again)
 
@@ -30,7 +30,7 @@ def collapse_bar(track: Track) -> None:
     """One row for each position of the bar, and for a running mean one for each pass."""
     count, total = track["count"], track["total"]
     ends_pass = np.append(np.diff(passes(track)) > 0, True)
-    if track.family.count == "mean-bar" or (track.family.context and track.values):
+    if track.family.counter == "mean-bar" or (track.family.context and track.values):
         whole = ends_pass & (count == total)
         track.drop_repeats(whole if whole.any() else ends_pass)
         return
@@ -43,11 +43,11 @@ def collapse_bar(track: Track) -> None:
 def fresh_rows(track: Track, key: str) -> Mask | None:
     """A training bar goes on showing the last evaluation and the last epoch's mean. None if every row is fresh."""
     stays = is_eval(key) or "epoch" in words(key)
-    return changes(track.values[key]) if track.family.count == "bar" and stays else None
+    return changes(track.values[key]) if track.family.counter == "bar" and stays else None
 
 
 def _drop_numbered_copies(track: Track, resumes: Ints) -> None:
-    position = track["count"] if track.family.count else track["epoch"]
+    position = track["count"] if track.family.counter else track["epoch"]
     if (np.diff(position) > 0).all():
         return
     loss = next((values for key, values in track.values.items() if is_loss(key)), None)
@@ -82,11 +82,11 @@ def has_own_position(track: Track) -> bool:
     """Whether its lines say where they are, as opposed to a rounded epoch or an evaluation's batch."""
     if track.family.by_epoch:
         return bool((track["epoch"] % 1 == 0).all()) and len(np.unique(track["epoch"])) * 16 >= len(track)
-    return bool(track.family.count) and not (track.family.context and track.family.count != "step")
+    return bool(track.family.counter) and not (track.family.context and track.family.counter != "step")
 
 
 def drop_copies(track: Track, resumes: Ints) -> None:
-    if track.structured or "bar" in track.family.count or len(track) < 2 or not track.values:
+    if track.structured or "bar" in track.family.counter or len(track) < 2 or not track.values:
         return
     if has_own_position(track):
         _drop_numbered_copies(track, resumes)

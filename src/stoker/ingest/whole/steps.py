@@ -11,13 +11,13 @@ def take_label_as_step(track: Track) -> None:
     """`12: loss 0.3` is srun's task 12, unless the label rises from line to line."""
     label = track["rank"]
     if (
-        not track.family.count
+        not track.family.counter
         and len(track) > 2
         and np.mean(np.diff(label) > 0) > 0.9
         and label[-1] == np.nanmax(label)
         and len(np.unique(label)) > 0.9 * len(label)
     ):
-        track.family = track.family._replace(count="step", by_epoch=False)
+        track.family = track.family._replace(counter="step", by_epoch=False)
         track.columns |= {"count": label, "rank": track.unknown()}
 
 
@@ -44,7 +44,7 @@ def _resets_each_epoch(track: Track) -> bool:
 
 def count_steps(track: Track) -> None:
     """Sets `step`, which is unknown if the log does not say how long an epoch is, and `order`, which only sorts."""
-    count, total, epoch, kind = track["count"], track["total"], np.floor(track["epoch"]), track.family.count
+    count, total, epoch, kind = track["count"], track["total"], np.floor(track["epoch"]), track.family.counter
     track.columns["step"] = track.columns["order"] = count if kind else track.unknown()
     if not kind:
         track.columns["order"] = track["epoch"]
@@ -69,7 +69,9 @@ def count_steps(track: Track) -> None:
 
 def main_bar(tracks: list[Track], main: Track | None) -> Track | None:
     """Of the bars without readings, the rows of the one that counts training steps."""
-    bars = [track for track in tracks if track.family.count == "bar" and not track.values and not track.family.context]
+    bars = [
+        track for track in tracks if track.family.counter == "bar" and not track.values and not track.family.context
+    ]
     if not bars:
         return None
     bar = max(bars, key=len)
@@ -103,9 +105,11 @@ def inherit(track: Track, giver: Track, column: str) -> Floats:
 
 def step_giver(tracks: list[Track], main: Track | None, bar: Track | None) -> Track | None:
     """The track whose steps rows without a count take."""
-    if main is not None and main.family.count:
+    if main is not None and main.family.counter:
         return main
-    counting = [t for t in tracks if t.family.count not in ("", "bar") and has_own_position(t) and not t.family.context]
+    counting = [
+        t for t in tracks if t.family.counter not in ("", "bar") and has_own_position(t) and not t.family.context
+    ]
     candidates = [track for track in (*counting, *filter(None, [bar])) if distinct(track["step"]) > 1 or track is bar]
     if main is None:
         return max(candidates, key=len, default=None)
@@ -119,11 +123,12 @@ def step_giver(tracks: list[Track], main: Track | None, bar: Track | None) -> Tr
     )
 
 
-def running_total(elapsed: Floats) -> Floats:
+def running_total(bar: Track) -> Floats:
     """A clock that goes on where each new bar starts again from zero."""
-    fell = np.flatnonzero(elapsed[1:] < elapsed[:-1])
+    elapsed = bar["elapsed"]
+    restarted = np.flatnonzero((elapsed[1:] < elapsed[:-1]) | (np.diff(passes(bar)) > 0))
     carried = np.zeros(len(elapsed))
-    carried[fell + 1] = elapsed[fell]
+    carried[restarted + 1] = np.nan_to_num(elapsed[restarted])
     total: Floats = elapsed + np.cumsum(carried)
     return total
 
@@ -132,13 +137,13 @@ def reached_the_end(track: Track) -> bool:
     count, total, epoch, epochs = (track[name][-1] for name in ("count", "total", "epoch", "epochs"))
     recent = np.diff(track["count"][-20:])
     stride = np.median(recent[recent > 0]) if (recent > 0).any() else 1
-    counts_from_zero = np.fmin.reduce(track["count"]) == 0 and track.family.count != "bar"
+    counts_from_zero = np.fmin.reduce(track["count"]) == 0 and track.family.counter != "bar"
     at_total = bool(total - count < stride + counts_from_zero)
     if (
-        track.family.count
+        track.family.counter
         and track["order"] is track["count"]
-        and (track.family.count == "step" or not track.own_epoch)
+        and (track.family.counter == "step" or not track.own_epoch)
         and not epoch < epochs - 1
     ):
         return at_total
-    return bool(epoch >= epochs - (np.fmin.reduce(track["epoch"]) == 0)) and (at_total or not track.family.count)
+    return bool(epoch >= epochs - (np.fmin.reduce(track["epoch"]) == 0)) and (at_total or not track.family.counter)

@@ -17,11 +17,11 @@ class Family(NamedTuple):
     """A key means one thing within a family. `loss` on an epoch's summary is not the `loss` of a step."""
 
     context: str
-    count: CountKind
+    counter: CountKind
     by_epoch: bool  # it has an epoch and no finer count
 
 
-@dataclass
+@dataclass(eq=False)
 class Track:
     family: Family
     sheets: list[Sheet]
@@ -77,7 +77,7 @@ def tracks_of(scan: Scan) -> list[Track]:
     """In the order of their first lines. Lines that only say where the run is make tracks without values."""
     sheets_of: dict[tuple[Family, str | float], list[Sheet]] = defaultdict(list)
     for form, sheet in scan.sheets.items():
-        family = Family(form.context, form.count, form.has_epoch and not form.count)
+        family = Family(form.context, form.counter, form.has_epoch and not form.counter)
         for key in form.keys or [float(form.has_epoch)]:
             sheets_of[family, key].append(sheet)
     if len(sheets_of) > MAX_KEYS:
