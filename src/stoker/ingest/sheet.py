@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from stoker.ingest.counters import counter_named
 from stoker.record.events import Outcome
-from stoker.record.history import Ints, Line
+from stoker.record.history import Floats, Ints, Line
 
 MAX_KEYS = 10_000
 MAX_FORMS = 20_000
@@ -131,14 +131,27 @@ class Records:
         nan = math.nan
         rows.extend((values[count] if count else nan, nan, values[epoch] if epoch else nan, nan, nan, time, nan))
         rows.extend([values[key] for key in form.keys])
-        if math.isfinite(time):  # NaN, with which both begin, loses every comparison
-            self._scan.first_time, self._scan.last_time = (
-                min(time, self._scan.first_time),
-                max(time, self._scan.last_time),
-            )
+        self._saw(time)
         self._size += len(COLUMNS) + len(values)
         if self._size > 1 << 20:
             self.flush()
+
+    def _saw(self, time: float) -> None:
+        if math.isfinite(time):  # NaN, with which both begin, loses every comparison
+            self._scan.first_time = min(time, self._scan.first_time)
+            self._scan.last_time = max(time, self._scan.last_time)
+
+    def add_columns(self, places: Ints, columns: Mapping[str, Floats], times: Floats) -> None:
+        """Many records with the same keys."""
+        self.flush()
+        form, count, epoch = self._layout(tuple(columns), "")
+        unknown = np.full(len(places), np.nan)
+        position = (columns[count] if count else unknown, unknown, columns[epoch] if epoch else unknown)
+        if sheet := self._scan.sheet(form):
+            readings = (columns[key] for key in form.keys)
+            sheet.extend(places, np.array([*position, unknown, unknown, times, unknown, *readings]).T)
+        self._saw(float(times[0]))
+        self._saw(float(times[-1]))
 
     def add_at_step(self, where: int, values: Mapping[str, float], step: float, time: float, context: str = "") -> None:
         """For formats whose step is a field of its own. A counter that was logged as a scalar says nothing new."""

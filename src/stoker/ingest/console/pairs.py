@@ -27,6 +27,7 @@ _SEPARATOR = re.compile(
     rf"(?:\((?:train|val|test)\))?['\"]?(?:\s*(?P<sign>:=|[:=]|->|=>)|\s(?P<verb>is|was|reached))?"
     rf"\s*(?:{WRAPPER}|[\[(#+]|['\"](?=\Z))?\s*\Z"
 )
+_SEPARATOR_CHARS = " \t\x1f:=>-'\"[(#+"
 _KEY = re.compile(r"(?:[^\W\d]|[@#])(?:[\w@#/.%+*-]|\([^()|]{1,24}\)|\[[A-Za-z/%]{1,8}\]| (?! |- ))*+\Z")
 _KEY_START = re.compile(r"(?<![\w@#/.%+-])(?:[^\W\d]|[@#])")
 _AT_A_POSITION = re.compile(r"(.+?) (?:at|after|for|in|on|of|@)(?: the| end| of)* (?:global |training )?\w+$")
@@ -111,7 +112,9 @@ class _Reader:
         text, done = self.text, 0
         for match in _NUMBER.finditer(text):
             gap = text[max(done, match.start() - MAX_GAP_CHARS) : match.start()]
-            separator = _SEPARATOR.search(gap, max(0, len(gap.rstrip()) - 32))
+            tail = gap.rstrip(_SEPARATOR_CHARS)  # a separator begins at most a word before these
+            reach = 32 if "(" in gap[-32:] else 8 if tail.endswith(("is", "was", "reached")) else 0
+            separator = _SEPARATOR.search(gap, max(0, len(tail) - reach))
             assert separator  # it matches nothing at the end, at least
             explicit, before = bool(separator["sign"] or separator["verb"]), gap[: separator.start()]
             if match["value"][-1].isalpha() and not explicit and re.match(r" [a-z]", text[match.end() :]):

@@ -20,13 +20,16 @@ _MAX_PROSE = 9
 
 Field = tuple[int, float]  # which of the line's numbers, and its factor. Slot -1 is the number 1, for constants
 _UNKNOWN: Field = (-1, math.nan)
+NO_HEAD = (_UNKNOWN,) * (len(STAMP) + 1)
 _ANY_VALUE = re.compile(r"\d|nan|inf", re.IGNORECASE)
 
 
 @dataclass(slots=True)
 class Plan:
     width: int  # how many numbers the line has
-    head: tuple[Field, ...] = (_UNKNOWN,) * (len(STAMP) + 1)  # the stamp's parts, and the rank
+    skeleton: str = ""
+    notable: bool = False
+    head: tuple[Field, ...] = NO_HEAD  # the stamp's parts, and the rank
     form: Form | None = None
     fields: tuple[Field, ...] = ()  # count, total, epoch, epochs, three parts of the elapsed time, and the readings
     key_slots: tuple[int, ...] = ()  # numbers that are part of a name, so that the plan holds only for their values
@@ -92,7 +95,8 @@ def _form(found: Found, by_pattern: bool) -> Form | None:
     return Form(keys, found.count, "epoch" in found.position, context, bool(found.stamp), by_pattern)
 
 
-def study(line: str, options: Options, known_headers: dict[int, tables.Header] | None = None) -> Plan:
+def study(line: str, options: Options, header: tables.Header | None = None) -> Plan:
+    """`header` is that of the table in which the line is a row."""
     slots, prefix = _Slots(line), peel(line[:MAX_TEXT_CHARS])
     found = Found(line, options.step_key)
     plan = Plan(len(slots.spans), is_sample=asides.is_labelled_sample(prefix.text))
@@ -102,8 +106,8 @@ def study(line: str, options: Options, known_headers: dict[int, tables.Header] |
     if not by_pattern and not plan.is_sample and _ANY_VALUE.search(line):
         cells = tables.row_cells(line, *table_span) if len(slots.spans) > 1 else None
         plan.cells = len(cells or ())
-        if cells and known_headers and len(cells) in known_headers:
-            tables.read_row(line, cells, known_headers[len(cells)], found)
+        if cells and header and len(cells) == len(header):
+            tables.read_row(line, cells, header, found)
         else:
             _find_readings(line, text, found)
     if (

@@ -2,16 +2,21 @@
 
 import csv
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from datetime import UTC, datetime
+from operator import methodcaller
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from stoker.common.units import counted
-from stoker.ingest.console.dicts import TIME_KEYS
+from stoker.ingest.console.dicts import TIME_KEYS, is_unix_time
 from stoker.ingest.console.numerals import VALUE
 from stoker.ingest.console.terminal import Block
 from stoker.ingest.formats.documents import add_record
 from stoker.ingest.sheet import Records, Scan
+from stoker.record.history import Floats
 
 MAX_TITLE_ROWS = 30
 
@@ -88,38 +93,77 @@ def _value(cell: str, key: str, decimal_commas: bool) -> float | str:
     return cell
 
 
-def _rows(found: Iterable[Block], dialect: Dialect) -> Iterator[tuple[int, list[str], bool]]:
-    """Each row's place and cells, and whether the file ends within it."""
-    passed = 0
-    for block in found:
-        lines = block.text.split("\n")
-        for number, (where, line) in enumerate(zip(block.places.tolist(), lines, strict=True), 1):
-            if passed + number > dialect.header_row and line.strip(f" {dialect.separator}"):
-                yield where, _split(line, dialect.separator), block.unterminated and number == len(lines)
-        passed += len(lines)
+def _all_numbers(text: str, width: int, dialect: Dialect) -> tuple[Floats, NDArray[np.bool_]] | None:
+    """A block of rows as values and whether each cell is filled, if it holds only whole rows of plain numbers."""
+    separator = dialect.separator
+    if '"' in text or set(map(methodcaller("count", separator), text.split("\n"))) != {width - 1}:
+        return None
+    cells = (text.replace(",", ".") if dialect.decimal_commas else text).replace("\n", separator).split(separator)
+    filled = np.fromiter(map(bool, cells), bool, len(cells))
+    values = np.zeros(len(cells))
+    try:
+        values[filled] = np.fromiter(map(float, filter(None, cells)), float)
+    except ValueError:
+        return None
+    return values.reshape(-1, width), filled.reshape(-1, width)
+
+
+class _Table:
+    def __init__(self, dialect: Dialect, scan: Scan, records: Records) -> None:
+        self.dialect, self.scan, self.records = dialect, scan, records
+        self.header: list[str] = []
+        self.above: list[str] = []
+        self.titles_left, self.bad_rows = dialect.header_row, 0
+
+    def _is_cut(self, cells: list[str]) -> bool:
+        decimals = [len(row[-1].replace(",", ".").partition(".")[2]) for row in (cells, self.above) if row]
+        return len(cells) < len(self.header) or decimals[0] < decimals[-1] - 2
+
+    def read_row(self, where: int, line: str, unterminated: bool) -> None:
+        header, dialect = self.header, self.dialect
+        self.titles_left -= 1
+        if self.titles_left >= 0 or not line.strip(f" {dialect.separator}"):
+            return
+        cells = [cell.strip() for cell in _split(line, dialect.separator)]
+        if not header or (header[0] in cells and _is_header(cells)):
+            self.header = cells
+            return
+        if cells and unterminated and self._is_cut(cells):
+            self.scan.skipped.append("the last cell, which is cut short")
+            cells = cells[:-1]
+        elif len(cells) < len(header) or any(cells[len(header) :]):
+            self.bad_rows += 1
+            return
+        named = ((key, cell) for key, cell in zip(header, cells, strict=False) if key and cell)
+        add_record(self.records, where, {key: _value(cell, key, dialect.decimal_commas) for key, cell in named})
+        self.above = cells
+
+    def read_in_bulk(self, block: Block) -> bool:
+        header = self.header
+        plain = header and all(header) and len(set(header)) == len(header) and "value" not in header
+        if block.unterminated or not plain or (self.dialect.decimal_commas and "." in block.text):
+            return False
+        if (found := _all_numbers(block.text, len(header), self.dialect)) is None:
+            return False
+        values, filled = found
+        _, firsts, pattern_of = np.unique(
+            np.packbits(filled, axis=1).view(f"V{-(-len(header) // 8)}").ravel(), True, True
+        )
+        for pattern, first in enumerate(firsts.tolist()):
+            rows = pattern_of == pattern
+            columns = {key: values[rows, column] for column, key in enumerate(header) if filled[first, column]}
+            clock = next((key for key, column in columns.items() if is_unix_time(key, column[0])), None)
+            times = columns.pop(clock) if clock else np.full(rows.sum(), np.nan)
+            self.records.add_columns(block.places[rows], columns, np.where(times > 1e11, times / 1000, times))
+        self.above = _split(block.text.rpartition("\n")[2], self.dialect.separator)
+        return True
 
 
 def read(found: Iterable[Block], dialect: Dialect, scan: Scan, records: Records) -> None:
-    header: list[str] = []
-    above: list[str] = []
-    bad = 0
-    for where, cells, unterminated in _rows(found, dialect):
-        if not header or (
-            not any(map(_is_numeric, cells)) and _is_header(cells) and header[0] in map(str.strip, cells)
-        ):
-            header = [cell.strip() for cell in cells]
-            continue
-        if unterminated and (
-            len(cells) < len(header)
-            or (above and len(cells[-1].partition(".")[2]) < len(above[-1].partition(".")[2]) - 2)
-        ):
-            scan.skipped.append("the last cell, which is cut short")
-            cells = cells[:-1]
-        elif len(cells) < len(header) or any(cells[len(header) :]):
-            bad += 1
-            continue
-        named = ((key, cell.strip()) for key, cell in zip(header, cells, strict=False) if key and cell)
-        add_record(records, where, {key: _value(cell, key, dialect.decimal_commas) for key, cell in named})
-        above = cells
-    if bad:
-        scan.skipped.append(f"{counted(bad, 'row')} with another number of cells than the header")
+    table = _Table(dialect, scan, records)
+    for block in found:
+        if not table.read_in_bulk(block):
+            for where, line in zip(block.places.tolist(), block.text.split("\n"), strict=True):
+                table.read_row(where, line, block.unterminated)
+    if table.bad_rows:
+        scan.skipped.append(f"{counted(table.bad_rows, 'row')} with another number of cells than the header")
