@@ -37,9 +37,9 @@ def byte_chunks(file: io.BufferedReader) -> Iterator[bytes]:
     try:
         for piece in pieces:
             held += piece
-            if len(held) >= CHUNK_BYTES:
-                yield bytes(held)
-                held.clear()
+            while len(held) >= CHUNK_BYTES:
+                yield bytes(held[:CHUNK_BYTES])
+                del held[:CHUNK_BYTES]
     except BrokenArchiveError:
         yield bytes(held)
         raise

@@ -173,7 +173,10 @@ class Case:
         own = series.attempts == line.attempt
         near = own & (source_of(series.places) == line.place >> 50)
         before = np.flatnonzero(near & (series.places <= line.place) if near.any() else own)
-        return f" after {self.position(series, int(before[-1]))}" if len(before) else " before its first reading"
+        if not len(before):
+            return " before its first reading"
+        position = self.position(series, int(before[-1]))
+        return f" in or after {position}" if position.startswith("epoch") else f" after {position}"
 
 
 def rank_of(series: Series, row: int) -> int | None:

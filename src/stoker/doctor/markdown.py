@@ -7,7 +7,15 @@ from stoker.common.safetext import printable
 from stoker.common.units import duration
 from stoker.doctor.overview import JOB_COLUMNS, cause_totals, job_row
 from stoker.doctor.report import Report
-from stoker.doctor.terminal import NO_TRAINING, headline, leading_metrics, loss_chart, metric_row, throughput_line
+from stoker.doctor.terminal import (
+    NO_TRAINING,
+    headline,
+    leading_metrics,
+    loss_chart,
+    metric_row,
+    outcome_in_words,
+    throughput_line,
+)
 
 _MAX_METRICS = 14
 
@@ -29,7 +37,7 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def markdown_report(report: Report, all_metrics: bool = False) -> str:
-    parts = [f"### {_text(report.history.name)}: {report.outcome}{headline(report)}"]
+    parts = [f"### {_text(report.history.name)}: {outcome_in_words(report)}{headline(report)}"]
     parts += [] if report.series else [NO_TRAINING]
     for finding in report.findings:
         label = "Cause" if finding is report.cause else finding.severity.capitalize()

@@ -64,7 +64,7 @@ def find_pauses(case: Case) -> Pauses | None:
         jitter = 8 * np.median(np.abs(excess))
         coarse = pace.from_stamps and bool((series.times[:100] % 1 == 0).all())
         long = excess > np.maximum(max(jitter, 2.5 if coarse else 0.5), 0.05 * usual * gaps)
-    rows = np.flatnonzero(long & np.isfinite(series.steps))
+    rows = np.flatnonzero(long & (series.steps > 0))  # before the first step is start-up
     after = series.places[np.maximum(rows - 1, 0)]
     stride = float(np.nanmedian(pace.strides))
     places, categories = series.places[rows], _categories(case, after, series.places[rows])

@@ -1,9 +1,11 @@
 """The report as a person reads it in a terminal."""
 
+from pathlib import Path
+
 import numpy as np
 from rich.console import Console
 from rich.padding import Padding
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from stoker.common.safetext import printable
@@ -30,6 +32,10 @@ def plain_table(*headers: str, left: int = 1) -> Table:
     for index, header in enumerate(headers):
         table.add_column(header, justify="left" if index < left else "right", overflow="fold")
     return table
+
+
+def outcome_in_words(report: Report) -> str:
+    return "the log stops" if report.outcome == "unknown" else report.outcome
 
 
 def headline(report: Report) -> str:
@@ -104,17 +110,17 @@ def print_finding(console: Console, report: Report, finding: Finding) -> None:
     label = "Cause" if finding is report.cause else finding.severity.capitalize()
     console.print(plain(f"\n{label}: {finding.kind}", _SEVERITY_STYLES[finding.severity]))
     console.print(Padding(plain(finding.summary), (0, 0, 0, 2), expand=False))
+    quotes = Table.grid(Column(style="dim", overflow="fold", max_width=32), Column(overflow="fold"), padding=(0, 2))
     for evidence in report.evidence(finding):
-        where = evidence.file if len(report.history.sources) > 1 else "line"
-        quote = Text.assemble(
-            plain(f"{where}{' ' if where == 'line' else ':'}{evidence.line}  ", "dim"), plain(evidence.text)
-        )
-        console.print(Padding(quote, (0, 0, 0, 4), expand=False))
+        where = f"{Path(evidence.file).name}:" if len(report.history.sources) > 1 else "line "
+        quotes.add_row(plain(f"{where}{evidence.line}"), plain(evidence.text))
+    if quotes.row_count:
+        console.print(Padding(quotes, (0, 0, 0, 4), expand=False))
     console.print(Padding(Text.assemble(("Next: ", "bold"), plain(finding.advice)), (0, 0, 0, 2), expand=False))
 
 
 def print_report(console: Console, report: Report, all_metrics: bool = False) -> None:
-    outcome = Text(report.outcome, OUTCOME_STYLES[report.outcome])
+    outcome = Text(outcome_in_words(report), OUTCOME_STYLES[report.outcome])
     console.print(Text.assemble(plain(f"{report.history.name}: "), outcome, headline(report), style="bold"))
     if not report.series and report.history.from_log:
         console.print(Text(NO_TRAINING))

@@ -14,6 +14,7 @@ Rule = Callable[[Case], Iterator[Finding]]
 # Where several ruin a run, the earlier here explains the later.
 RUINS: tuple[Rule, ...] = (
     notes.noted,
+    ruin.endless_overflow,
     ruin.loss_scale_collapse,
     ruin.nan_loss,
     ruin.lr_zero,
@@ -40,10 +41,13 @@ _SEVERITIES = ("error", "warning", "info")
 def _cause(ending: Finding | None, ruined: Finding | None, remarks: list[Finding]) -> Finding | None:
     if ending is None:
         return ruined or next((finding for finding in remarks if finding.severity == "error"), None)
-    if ruined and ending.kind != ruined.kind != "loss-scale-collapse" and ending.kind == "loss-scale-collapse":
-        return ending
-    if ruined and ruined.kind != ending.kind and (ending.kind in _FROM_OUTSIDE or ruined.kind == "nan-loss"):
-        return ruined
+    if ruined and ruined.kind != ending.kind != "loss-scale-collapse":
+        explains_a_crash = ruined.kind == "nan-loss" or (ruined.kind, ending.kind) == (
+            "loss-scale-collapse",
+            "exception",
+        )
+        if explains_a_crash or ending.kind in _FROM_OUTSIDE:
+            return ruined
     leak = next((finding for finding in remarks if finding.kind == "memory-leak"), None)
     if leak and ending.kind in ("device-oom", "host-oom"):
         leak.severity, leak.summary = "error", f"{leak.summary} Running out of memory was the result."

@@ -35,7 +35,8 @@ ADVICE = {
         "collective calls, and rerun with NCCL_DEBUG=INFO."
     ),
     "device-assert": (
-        "Check that token ids and labels are within the embedding's and the head's size. CUDA_LAUNCH_BLOCKING=1 shows "
+        "Check what the assertion names: most often a token id or a label is out of range. CUDA_LAUNCH_BLOCKING=1 "
+        "shows "
         "the true line."
     ),
     "hardware-fault": "Resume on other nodes (--exclude), and report this one to its administrators.",

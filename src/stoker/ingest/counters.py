@@ -26,11 +26,13 @@ def counter_named(key: str, step_key: str | None = None) -> tuple[Counter, int] 
         return "step", 9
     *earlier, name = key.split() or [""]
     found = [word for word in words(name) if word not in ("idx", "index", "id", "no", "number", "count")]
-    if found[-2:] == ["total", "timesteps"]:
+    if found[-2:] == ["total", "timesteps"] and not step_key:
         return "step", 3
     if len(found) > 1 and found[-1] == "num":
         found.pop()
     if not found or (counter := _LAST_WORD.get(found[-1])) is None or not _OF_THE_RUN.issuperset(found[:-1]):
+        return None
+    if step_key and counter != "epoch":
         return None
     before = words(earlier[-1]) if earlier else ()
     if not _NOT_A_POSITION.isdisjoint(before) or "lr" in found:

@@ -82,7 +82,7 @@ def _walk(folder: Path, depth: int = 0) -> Iterator[Path]:
     newest = max(checkpoints, key=lambda entry: int(entry.name[11:]), default=None)
     superseded = {entry for entry in checkpoints if entry != newest or (folder / "trainer_state.json").exists()}
     for entry in entries:
-        if entry.is_file() and not _NOT_LOGS.search(entry.name):
+        if entry.is_file() and not _NOT_LOGS.search(entry.name) and folder.name != "wandb":
             yield entry
         elif depth < MAX_FOLDER_DEPTH and entry not in superseded and _worth_entering(entry):
             yield from _walk(entry, depth + 1)

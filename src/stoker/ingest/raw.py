@@ -6,17 +6,17 @@ from pathlib import Path
 
 from stoker.common.textfile import BrokenArchiveError, byte_chunks
 
-ALWAYS_EXPANDED_BYTES = 32 << 20
+ALWAYS_EXPANDED_BYTES = 8 << 20
 MAX_EXPANSION = 200
 
 
 def raw_chunks(path: Path, skipped: list[str]) -> Iterator[bytes]:
     with path.open("rb") as file:
-        limit, size = max(ALWAYS_EXPANDED_BYTES, MAX_EXPANSION * path.stat().st_size), 0
+        size = 0
         try:
             for chunk in byte_chunks(file):
                 yield chunk
-                if (size := size + len(chunk)) > limit and size > file.tell():
+                if (size := size + len(chunk)) > max(ALWAYS_EXPANDED_BYTES, MAX_EXPANSION * file.tell()):
                     skipped.append(
                         f"all after {size >> 20} MiB, since it expands over {MAX_EXPANSION} times. "
                         "If it is a real log, decompress it first"

@@ -156,7 +156,7 @@ class Records:
     def add_at_step(self, where: int, values: Mapping[str, float], step: float, time: float, context: str = "") -> None:
         """For formats whose step is a field of its own. A counter that was logged as a scalar says nothing new."""
         if readings := {key: value for key, value in values.items() if not counter_named(key)}:
-            self.add(where, {"step": step} | readings, time, context)
+            self.add(where, {self._step_key or "step": step} | readings, time, context)
 
     def flush(self) -> None:
         for form, (places, rows) in self._held.items():

@@ -45,7 +45,7 @@ def _scan_text(file: LogFile, head: bytes, index: int, options: Options) -> tupl
         scan.skipped.append("all of it, since it is neither text nor a TensorBoard or W&B file")
         return scan, "binary"
     start = next(terminal.blocks([text], 0, []), None)
-    if not options.pattern and documents.recognises(text.replace("\r\n", "\n")):
+    if not options.pattern and documents.recognises(re.sub("\r\n?", "\n", text)):
         documents.read(_texts(file, scan.skipped), index, scan, records)
         name = "JSON"
     elif not options.pattern and start and (dialect := delimited.dialect_of(start.text)):

@@ -67,6 +67,11 @@ def is_score(key: str) -> bool:
     return is_loss(key) or (not _SCORES.isdisjoint(found) and (SETTING - _SCORES).isdisjoint(found))
 
 
+def mentions_score(text: str) -> bool:
+    """For a whole line, in which other words may stand beside the metric's name."""
+    return not (_LOSS | _SCORES).isdisjoint(_WORD.findall(_CAMEL.sub(" ", text).lower()))
+
+
 def is_learning_rate(key: str) -> bool:
     found = set(words(key))
     return ("lr" in found or {"learning", "rate"} <= found or "learningrate" in found) and SETTING.isdisjoint(found)

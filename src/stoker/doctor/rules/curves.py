@@ -19,10 +19,11 @@ def loss_spikes(case: Case) -> Iterator[Finding]:
     """A reading far above those both before and after it."""
     if (loss := case.loss) is None or len(loss) < 5:
         return
+    loss = loss if np.isfinite(loss.values).all() else loss[np.isfinite(loss.values)]
     values = loss.values
-    usual = local_median(np.nan_to_num(values), _WINDOW)
+    usual = local_median(values, _WINDOW)
     spikes: list[tuple[float, int, float]] = []
-    suspects = np.flatnonzero((values > 1.3 * usual) & (usual > 0) & np.isfinite(values))
+    suspects = np.flatnonzero((values > 1.3 * usual) & (usual > 0))
     for row in sorted(suspects[np.argsort(usual[suspects] - values[suspects])[:200]].tolist()):
         before, after = values[max(0, row - _WINDOW) : row], values[row + 1 : row + 1 + _WINDOW]
         if not len(before) or not len(after) or loss.attempts[row] != loss.attempts[row - len(before)]:

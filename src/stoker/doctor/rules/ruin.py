@@ -14,6 +14,8 @@ from stoker.doctor.wording import ADVICE
 from stoker.record.history import Series
 from stoker.record.meaning import is_whole_loss
 
+_OVERFLOW = re.compile(r"(?i)overflow.{0,120}(?:scale|reducing) to:? (\d+(?:\.\d+)?(?:e-?\d+)?)")
+
 
 def _places(series: Series, *rows: int) -> list[int]:
     return list(dict.fromkeys(int(series.places[row]) for row in rows if -len(series) <= row < len(series)))
@@ -61,6 +63,19 @@ def nan_loss(case: Case) -> Iterator[Finding]:
     )
     places = _places(loss, start, *([start - 1] if start else []), -1)
     yield Finding("nan-loss", "error", summary, advice, places, count=len(loss) - start, figures=_wasted(loss, start))
+
+
+def endless_overflow(case: Case) -> Iterator[Finding]:
+    """Overflows since the last reading that took the loss scale to 1 or below. Start-up's stop far above that."""
+    falls = [(line, match) for line in case.history.lines[-3000:] if (match := _OVERFLOW.search(line.text))]
+    last = [(line, float(match[1])) for line, match in falls if not case.went_on_after(line)[0]]
+    if len({scale for _, scale in last}) >= 5 and last[-1][1] <= 1 and not case.finished:
+        summary = (
+            f"Every step{case.position_before(last[0][0])} overflowed, and the loss scale fell to "
+            f"{number(last[-1][1])}."
+        )
+        places = [last[-1][0].place, last[0][0].place]
+        yield Finding("loss-scale-collapse", "error", summary, ADVICE["loss-scale-collapse"], places, count=len(last))
 
 
 def loss_scale_collapse(case: Case) -> Iterator[Finding]:

@@ -38,6 +38,7 @@ class Found:
     rank: Number | None = None
     key_spans: list[tuple[int, int]] = field(default_factory=list)
     prose: int = 0  # words that belong to no key
+    in_dict: bool = False
     _claim: int = -2
 
     def set_count(self, kind: CountKind, claim: int, number: Number, total: Number | None) -> None:

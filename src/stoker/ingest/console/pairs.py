@@ -19,10 +19,12 @@ _UNIT = (
     r"s|secs?|seconds|min|[KMGT]i?B|TFLOPS|TFLOPs|tps)(?![\w/]|\s?[:=]))"
 )
 _NUMBER = re.compile(
-    rf"(?<![\w.@])(?<![A-Za-z]-)(?P<value>{VALUE})(?:(?P<scale>[kKMGB])\b)?"
+    rf"(?<![\w.@])(?<![A-Za-z][-/])(?P<value>{VALUE})(?:(?P<scale>[kKMGB])\b)?"
     rf"(?:(?:\s{{0,8}}/\s{{0,12}}| of )(?P<total>\d+)(?![\d.])(?P<total_scale>[kK]\b)?)?(?: ?%| ?{_UNIT})?(?![\w]|\.\d)"
 )
 _GLUED_COUNTER = re.compile(r"(?i)\b(epoch|step|iter|batch)[-_]?(\d+)(?:/(\d+))?\b")
+_NUMBER_FIRST = re.compile(r"\b(?:\d+-)?(\d+)(epoch|batch)\b")  # "5epoch:train:1-50batch"
+_AS_PERCENT = re.compile(rf"\s*\(\s*({VALUE})%\)")
 _SEPARATOR = re.compile(
     rf"(?:\((?:train|val|test)\))?['\"]?(?:\s*(?P<sign>:=|[:=]|->|=>)|\s(?P<verb>is|was|reached))?"
     rf"\s*(?:{WRAPPER}|[\[(#+]|['\"](?=\Z))?\s*\Z"
@@ -59,6 +61,11 @@ def _without_prose(key: str, tight: bool) -> str:
     return " ".join(kept)
 
 
+def _contexts(prose: str) -> list[str]:
+    """The splits that it names. A dotted word is a module."""
+    return [found for word in _WORDS.findall(prose) if "." not in word[:-1] and (found := context_of(word)) is not None]
+
+
 class _Reader:
     def __init__(self, text: str, found: Found) -> None:
         self.text, self.found = text, found
@@ -66,6 +73,17 @@ class _Reader:
         self.fractions: list[tuple[Number, Number]] = []
         self.waiting_key = ""  # of "loss at step 3: 0.5"
         self.prose: list[str] = []
+        self.section, self.announced = "", False
+
+    def in_section(self, name: str) -> str:
+        """One line may turn to another split midway: "train: loss 1, acc 2 | val: loss 3, acc 4"."""
+        own, announced = context_of(name), _contexts(self.prose[-1])
+        if self.found.readings and announced:
+            self.section, self.announced = announced[-1], True
+            self.prose[-1] = ""
+        self.section = self.section if own is None else own
+        needed = own is None and self.section and (self.announced or name in self.found.readings)
+        return f"{self.section}/{name}" if needed else name
 
     def named(self, key: str, match: re.Match[str], explicit: bool, span: tuple[int, int]) -> None:
         found, number, total = self.found, *_numbers(match)
@@ -81,7 +99,9 @@ class _Reader:
         else:
             unit = match["unit"] or (f"{match['scale']}B" if match["scale"] and "mem" in key.lower() else "")
             number = number._replace(factor=1.0) if unit and not match["unit"] else number
-            name = f"{key} ({unit})" if unit else key
+            name = self.in_section(f"{key} ({unit})" if unit else key)
+            if total and (percent := _AS_PERCENT.match(self.text, match.end())):  # "Accuracy: 9017/10000 (90%)"
+                number = Number.of(percent, 1)
             if explicit or is_metric(key.rsplit(" ", 1)[-1]) or key.lower().endswith("learning rate"):
                 found.add(name, number, span=span)
             elif key.count(" ") < 3 and not total:
@@ -97,10 +117,8 @@ class _Reader:
             self.found.add(self.waiting_key, number)
         elif total:
             self.fractions.append((number, total))
-        elif unit := match["unit"]:
+        elif (unit := match["unit"]) and not unit.endswith("B") and not gap.endswith("("):
             self.doubtful.append((unit if "/" in unit or unit[0] in "Tt" else f"time ({unit})", number, (0, 0)))
-            if unit.endswith("B"):
-                self.doubtful.pop()
         elif trailing and is_metric(trailing[1]) and not gap.endswith("("):
             self.doubtful.append((trailing[1], number, (0, 0)))
             return trailing.end(1)
@@ -125,7 +143,7 @@ class _Reader:
                 key = "" if key.rsplit(" ", 1)[-1].lower() in _FILLER else key
                 key = _without_prose(key, tight and key.count(" ") > 1) if key and (tight or len(key) > 40) else key
             self.prose.append(text[done : match.start() - len(gap)] + before.removesuffix(key) + separator[0])
-            if key and (explicit or not separator[0].endswith("(") or counter_named(whole)):
+            if key and (explicit or separator[0].strip() != "(" or counter_named(whole)):
                 end = match.start() - len(separator[0])
                 self.named(key, match, explicit, (end - len(key), end))
                 done = match.end()
@@ -137,14 +155,14 @@ class _Reader:
         found = self.found
         if len(self.fractions) > 1 and "epoch" not in found.position:  # "[3/25][50/1583]"
             found.set_epoch(*self.fractions.pop(0))
-        if self.fractions:
-            found.set_count("batch", -0, *self.fractions[0]) if found.count != "step" else None
+        if self.fractions and "total" not in found.position and found.count != "step":
+            found.set_count("batch", 0, *self.fractions[0])
         if found.position or any(map(is_score, found.readings)) or any(is_score(key) for key, *_ in self.doubtful):
             for key, number, span in self.doubtful:
                 found.add(key, number, span=span)
-        words = _WORDS.findall(" ".join(self.prose))
-        found.prose += len(words)
-        contexts = [context for word in words if "." not in word[:-1] and (context := context_of(word)) is not None]
+        prose = " ".join(self.prose)
+        found.prose += len(_WORDS.findall(prose))
+        contexts = _contexts(prose)
         if found.context is None and contexts:
             found.context = contexts[0]
 
@@ -163,7 +181,9 @@ def find_pairs(text: str, found: Found) -> None:
         found.set_count("batch", -1, Number.of(both, 2), None)
     for glued in _GLUED_COUNTER.finditer(text):
         found.add(glued[1], Number.of(glued, 2), Number.of(glued, 3) if glued[3] else None)
-    for pattern in (_GLUED_COUNTER, _DURATION):
+    for glued in _NUMBER_FIRST.finditer(text):
+        found.add(glued[2], Number.of(glued, 1))
+    for pattern in (_GLUED_COUNTER, _NUMBER_FIRST, _DURATION):
         text = pattern.sub(lambda match: "\x1f" * len(match[0]), text)
     reader = _Reader(text, found)
     reader.read()

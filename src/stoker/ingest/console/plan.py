@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from stoker.ingest.console import asides, tables
 from stoker.ingest.console.bars import find_bar
 from stoker.ingest.console.dicts import find_dict
-from stoker.ingest.console.found import Found
+from stoker.ingest.console.found import Found, context_of
 from stoker.ingest.console.numerals import NUMERAL, VALUE, Number
 from stoker.ingest.console.pairs import find_pairs
 from stoker.ingest.console.prefixes import STAMP, blanked, peel
 from stoker.ingest.options import Options
 from stoker.ingest.sheet import POSITION, Form
-from stoker.record.meaning import is_eval, is_score
+from stoker.record.meaning import TRAINING, is_eval, is_loss, is_score, mentions_score, words
 
 MAX_TEXT_CHARS = 4000  # of free text. A dict is read to the end of the line
 _MAX_PROSE = 9
@@ -72,11 +72,12 @@ def _by_pattern(line: str, pattern: re.Pattern[str], found: Found) -> bool:
 def _find_readings(line: str, text: str, found: Found) -> None:
     if "{" in line and (in_dict := find_dict(line, found)):
         start, message = in_dict
+        found.in_dict = True
         text = text[:start]
         if message and not any(map(is_score, found.readings)):  # as Docker and JSON loggers wrap a line
             found.readings = {}
             text = blanked(line[: message[1]].removesuffix("\\n"), 0, message[0])
-    if asides.holds_no_readings(text) or (asides.is_warning(line) and not is_score(" ".join(found.readings) or text)):
+    if asides.holds_no_readings(text) or (asides.is_warning(line) and not mentions_score(line)):
         found.readings, found.position, found.count = {}, {}, ""
     else:
         find_pairs(text, found)
@@ -90,13 +91,16 @@ def _form(found: Found, by_pattern: bool) -> Form | None:
     if not keys and found.prose > 3 and "bar" not in found.count:
         return None  # a sentence that mentions a step does not say that the run is there
     context = found.context or ""
-    if "bar" in found.count and (first := next(filter(is_score, keys), None)) and found.context is None:
-        context = "val" if is_eval(first) and "epoch" not in found.position else ""
+    if found.context is None and is_eval(first := next(filter(is_score, keys), "")):
+        of_training = any(not is_eval(key) and (is_loss(key) or not TRAINING.isdisjoint(words(key))) for key in keys)
+        # A training bar may lead with the last evaluation, and Keras's evaluation bar may repeat the training loss.
+        if "epoch" not in found.position if "bar" in found.count else not of_training and not found.in_dict:
+            context = context_of(first) or ""
     return Form(keys, found.count, "epoch" in found.position, context, bool(found.stamp), by_pattern)
 
 
-def study(line: str, options: Options, header: tables.Header | None = None) -> Plan:
-    """`header` is that of the table in which the line is a row."""
+def study(line: str, options: Options, header: tables.Header | str | None = None) -> Plan:
+    """`header` is that of the table in which the line may be a row: its names, or its line to align with."""
     slots, prefix = _Slots(line), peel(line[:MAX_TEXT_CHARS])
     found = Found(line, options.step_key)
     plan = Plan(len(slots.spans), is_sample=asides.is_labelled_sample(prefix.text))
@@ -106,16 +110,12 @@ def study(line: str, options: Options, header: tables.Header | None = None) -> P
     if not by_pattern and not plan.is_sample and _ANY_VALUE.search(line):
         cells = tables.row_cells(line, *table_span) if len(slots.spans) > 1 else None
         plan.cells = len(cells or ())
-        if cells and header and len(cells) == len(header):
-            tables.read_row(line, cells, header, found)
+        names = tables.aligned_names(header, cells or []) if isinstance(header, str) else header
+        if cells and names and len(cells) == len(names):
+            tables.read_row(line, cells, names, found)
         else:
             _find_readings(line, text, found)
-    if (
-        not found.readings
-        and not plan.cells
-        and len(text) < 1000
-        and is_score(text[slice(*table_span)].replace("time", ""))
-    ):
+    if not found.readings and not plan.cells and len(text) < 1000 and mentions_score(text):
         plan.headers = tuple(tables.headers(line, *table_span, options.step_key))
     found.stamp = stamp = prefix.stamp or found.stamp
     plan.form = _form(found, by_pattern)

@@ -35,6 +35,7 @@ _SAYS_WHEN = re.compile(
     r"(?i)(?:cancelled at|datetime:|started|start(?:ing)? (?:time|at)|finished at|time\W{1,6}).{0,30}\Z"
 )
 _ONLY_TAGS = re.compile(r"(?:[\W\d]|\[[^\]]{0,40}\]|\([^)]{0,60}\)|INFO|WARNING|ERROR|DEBUG)*+")
+_DATA = re.compile(r"%|\d\.\d|\d\s+\d")  # then the clock is a duration in a bar or a table
 _UNIX_TIME = re.compile(r"\W{0,2}(1\d{9}\.\d+)\b")
 
 _RANKS = re.compile(
@@ -47,7 +48,7 @@ _LEVEL = r"(?:INFO|WARNING|WARN|ERROR|DEBUG|CRITICAL|FATAL)"
 _LOGGER = re.compile(
     rf"(?<![\w.])(?:[\w.]{{1,80}}(?: - |\]\[| ))?{_LEVEL}\b(?::[\w.]{{1,80}}:| - [\w.]{{1,80}} - )?"
     r"|(?<![\w./-])(?:\d+ )?[\w./-]{1,200}\.(?:py|cpp|cc|cu|h)(?::\d+|\(\d+\)|\[line: ?\d+\])(?::\w+)?"
-    r"|\[pod/[^\]]{1,200}\]|\bstd(?:out|err) [FP] |^[A-Za-z][\w.-]{0,60}\d: |^[\w.-]{1,60}[-_]\d+ +\| "
+    r"|\(\w{1,40}:\d+\)|\[pod/[^\]]{1,200}\]|\bstd(?:out|err) [FP] |^[A-Za-z][\w.-]{0,60}\d: |^[\w.-]{1,60}[-_]\d+ +\| "
 )
 _PATHS = re.compile(
     r"(?<![^\s'\"=(\[])(?:(?:\w{2,5}:/|\.{0,2}|~)/[A-Za-z_./][^\s,|'\"]*"
@@ -108,7 +109,7 @@ def _stamp(line: str) -> tuple[dict[str, Number | float], str]:
         if "day" in parts:
             now = (first < 70 or _SAYS_WHEN.search(before)) and not _NOT_NOW.search(before)
             return parts if now else {}, blanked(line, first, last)
-        if _ONLY_TAGS.fullmatch(before) and "%" not in before and "<" not in line[first - 1 : last + 1]:
+        if _ONLY_TAGS.fullmatch(before) and not _DATA.search(before) and "<" not in line[first - 1 : last + 1]:
             return parts, blanked(line, first, last)
     elif unix := _UNIX_TIME.match(line):
         return unix_stamp(Number.of(unix, 1)), blanked(line, *unix.span())

@@ -46,6 +46,7 @@ class Planner:
         self._options, self._decimal_commas = options, numerals.uses_decimal_commas(sample)
         self._plans: dict[object, Plan] = {}
         self._headers: dict[int, Header] = {}  # the last of each width
+        self._header_line = ""
         self._studied = 0
 
     def _plan(self, skeleton: str, line: str, alone: bool) -> Plan:
@@ -66,7 +67,8 @@ class Planner:
         for row in np.flatnonzero(rows.flags(lambda plan: plan.headers or plan.cells or plan.key_slots)).tolist():
             plan = rows.plans[rows.which[row]]
             self._headers.update((len(header), header) for header in plan.headers)
-            header = self._headers.get(plan.cells)
+            self._header_line = line_at(row) if plan.headers else self._header_line
+            header = self._headers.get(plan.cells) or (self._header_line if plan.cells else None)
             if header or plan.key_slots:
                 identity = (plan.skeleton, header, *(rows.numbers[rows.offsets[row] + slot] for slot in plan.key_slots))
                 if identity not in self._plans:

@@ -54,6 +54,18 @@ def row_cells(text: str, start: int, end: int) -> list[tuple[int, int]] | None:
     return cells if numeric > max(1, worded) else None
 
 
+def aligned_names(header_line: str, cells: list[tuple[int, int]]) -> Header | None:
+    """The names above right-aligned cells, for rows with empty cells or an index, and names that run together."""
+    names, start = [], 0
+    for _, end in cells:
+        above = header_line[start:end]
+        if end > len(header_line) or header_line[end : end + 1].strip() or (above.strip() and above[-1] == " "):
+            return None
+        names.append(above.strip().rpartition("  ")[2])
+        start = end
+    return tuple(names) if any(map(is_score, names)) else None
+
+
 def read_row(text: str, cells: list[tuple[int, int]], header: Header, found: Found) -> None:
     for name, span in zip(header, cells, strict=True):
         if cell := _CELL.fullmatch(text, *span):

@@ -21,9 +21,17 @@ _BACKSPACES = re.compile("\x08+")
 _RETURNS_BEFORE_NEWLINE = re.compile(r"\r{1,3}\n")
 _AFTER_A_BAR = re.compile(r"(<[\d:?]{1,12}, [^\]\n\r<]{1,1000}\])(?= ?[^\s\],])")
 _INTERRUPTIONS = [
-    re.compile(rf"{start}(?<=[^\s:/\"'>\[(]{start})")
-    for start in ("slurmstepd", "srun: ", r"Traceback \(most recent call last\)")
+    re.compile(rf"{start}(?<=[^\sA-Za-z:/\"'>\[(]{start})")
+    for start in (
+        "slurmstepd",
+        "srun: ",
+        "Killed",
+        "Terminated",
+        "Segmentation fault",
+        r"Traceback \(most recent call last\)",
+    )
 ]
+_INTERRUPTIONS.append(re.compile("slurmstepd(?<=[A-Za-z]slurmstepd)"))
 # Two ranks print at once, and the second's first word follows the first's last number.
 _INTERRUPTIONS += [
     re.compile(rf"{word}(?<=(?:\d\d|\.\d|an){word})(?=[ :=])") for word in ("loss", "Loss", "Epoch", "Step")

@@ -101,7 +101,7 @@ def read(texts: Iterable[str], source: int, scan: Scan, records: Records) -> Non
         if (size := size + len(part)) > MAX_DOCUMENT_CHARS:
             scan.skipped.append(f"all after the first {MAX_DOCUMENT_CHARS >> 20} million characters of JSON")
             break
-    text, line, piece, counted_to = "".join(parts), 1, 0, 0
+    text, line, piece, counted_to = "".join(parts).replace("\xa0", " "), 1, 0, 0
     for offset, record in _records_in_lists(text):
         newlines = text.count("\n", counted_to, offset)
         line, piece, counted_to = line + newlines, 0 if newlines else piece + 1, offset

@@ -19,10 +19,14 @@ def passes(track: Track) -> Ints:
     """How often the count has begun again before each row."""
     count, total = track["count"], track["total"]
     again = np.append(False, count[1:] < count[:-1])
-    if track.own_epoch or track.family.counter == "mean-bar":
-        again[1:] |= changes(np.floor(track["epoch"]))[1:] & (count[1:] <= count[:-1])
+    again[1:] |= (
+        changes(np.floor(track["epoch"]))[1:] & (count[1:] <= count[:-1]) & (track.own_epoch or bool(track.values))
+    )
+    after_the_end, lines = count[:-1] == total[:-1], np.diff(line_of(track.places))
     if track.family.counter == "mean-bar":
-        again[1:] |= (count[:-1] == total[:-1]) & (np.diff(line_of(track.places)) > 1)
+        again[1:] |= after_the_end & (lines > 1)
+    elif track.family.counter == "bar" and track.values and not track.own_epoch:  # tqdm draws its last state twice
+        again[1:] |= after_the_end & (lines > 0) & np.any([changes(v)[1:] for v in track.values.values()], axis=0)
     return np.cumsum(again)
 
 
@@ -32,6 +36,8 @@ def collapse_bar(track: Track) -> None:
     ends_pass = np.append(np.diff(passes(track)) > 0, True)
     if track.family.counter == "mean-bar" or (track.family.context and track.values):
         whole = ends_pass & (count == total)
+        track.cut_short = bool(whole.any() and not whole[-1])
+        whole[-1] |= any(np.isnan(values[-1]) for values in track.values.values())
         track.drop_repeats(whole if whole.any() else ends_pass)
         return
     keep = ends_pass | np.append(count[1:] != count[:-1], True)

@@ -4,7 +4,7 @@ import numpy as np
 
 from stoker.ingest.whole.repeats import changes, has_own_position, passes
 from stoker.ingest.whole.track import Track, distinct, last_before, merged
-from stoker.record.history import Floats
+from stoker.record.history import MAX_PIECE, Floats, line_of
 
 
 def take_label_as_step(track: Track) -> None:
@@ -55,7 +55,7 @@ def count_steps(track: Track) -> None:
         first = np.nanmin(epoch)
         earlier = epoch - (0 if first == 0 or (first > 1 and np.nanmin(count) == 0 and kind != "bar") else 1)
     elif resets or kind != "step":
-        earlier = passes(track).astype(float)
+        earlier = passes(track) + (max(0, np.nan_to_num(epoch[0]) - 1) if kind == "mean-bar" else 0.0)
         if not earlier[-1]:
             return
         again = np.flatnonzero(np.diff(earlier))
@@ -99,7 +99,13 @@ def inherit(track: Track, giver: Track, column: str) -> Floats:
         and above[-1] < len(giver)
     )
     evaluates = bool(track.family.context) or len(track) * 2 <= len(giver)
-    found: Floats = np.append(np.nan, giver[column])[above + (follows and not evaluates)]
+    below = np.full(len(track), follows and not evaluates)
+    if giver.family.counter == "bar":
+        # `tqdm.write` clears the bar, prints, and draws the bar again. Only that drawing is sure to be up to date.
+        before, after = giver.places[np.maximum(above - 1, 0)], giver.places[np.minimum(above, len(giver) - 1)]
+        cleared = (track.places & MAX_PIECE > 0) & (track.places - before != 1)
+        below |= cleared & (line_of(after) == line_of(track.places) + 1)
+    found: Floats = np.append(np.nan, giver[column])[above + below]
     return found
 
 
@@ -113,14 +119,10 @@ def step_giver(tracks: list[Track], main: Track | None, bar: Track | None) -> Tr
     candidates = [track for track in (*counting, *filter(None, [bar])) if distinct(track["step"]) > 1 or track is bar]
     if main is None:
         return max(candidates, key=len, default=None)
-    spread = {id(track): len(np.unique(inherit(main, track, "step"))) for track in candidates}
-    best = max(candidates, key=lambda track: spread[id(track)], default=None)
-    ranks = max(1, distinct(main["rank"]))
-    return (
-        best
-        if best is not None and spread[id(best)] * 16 * ranks >= len(main) and spread[id(best)] >= min(2, len(main))
-        else None
-    )
+    spread = {track: distinct(inherit(main, track, "step")) for track in candidates}
+    best = max(candidates, key=spread.__getitem__, default=None)
+    enough = max(min(3, len(main)), min(len(main), 1000) / 16 / max(1, distinct(main["rank"])))
+    return best if best is not None and spread[best] >= enough else None
 
 
 def running_total(bar: Track) -> Floats:
@@ -138,12 +140,8 @@ def reached_the_end(track: Track) -> bool:
     recent = np.diff(track["count"][-20:])
     stride = np.median(recent[recent > 0]) if (recent > 0).any() else 1
     counts_from_zero = np.fmin.reduce(track["count"]) == 0 and track.family.counter != "bar"
-    at_total = bool(total - count < stride + counts_from_zero)
-    if (
-        track.family.counter
-        and track["order"] is track["count"]
-        and (track.family.counter == "step" or not track.own_epoch)
-        and not epoch < epochs - 1
-    ):
+    at_total = bool(total - count < stride + counts_from_zero) and not track.cut_short
+    counts_the_run = track["order"] is track["count"] and (track.family.counter == "step" or not track.knows("epoch"))
+    if track.family.counter and counts_the_run and not epoch < epochs - 1:
         return at_total
     return bool(epoch >= epochs - (np.fmin.reduce(track["epoch"]) == 0)) and (at_total or not track.family.counter)

@@ -29,6 +29,7 @@ class Track:
     columns: dict[str, Floats]  # the sheets' `COLUMNS`, and later `step` and `order`
     values: dict[str, Floats]
     names: dict[str, str] = field(default_factory=dict)  # of each key in the history
+    cut_short: bool = False  # a last pass that did not end was dropped
     repeats: int = 0  # rows dropped as redraws or as other ranks' copies
 
     def __len__(self) -> int:
