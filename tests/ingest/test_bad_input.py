@@ -48,6 +48,8 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(text, save):
         "Run 7, exported today\n\nstep;loss\n1;4,25\n2;3,5\n3;2,875\n4;2,125\n",
         'sep=,\n"step","loss"\n"1","4,25"\n"2","3,5"\n"3","2,875"\n"4","2,125"\n',
         "step\tloss\tnote\n1\t4.25\tok\n2\t3.5\t\nstep\tloss\tnote\n3\t2.875\ta b\n4\t2.125\tok\n",
+        "step,loss\n-,nats\n1,4.25\n2,\uff13\uff0e\uff15\n3,2.875\n4,2.125\nTotal,12.75\n",
+        f"```json\n{FORMATS['json']}\n```\n",
         ",step,loss\n0,1,4.25\n1,2,3.5\n2,3,2.875\n3,4,2.125\n",
         "step 1 loss: 4,25\nstep 2 loss: 3,5\nstep 3 loss: 2,875\nstep 4 loss: 2,125\n",
     ],
@@ -74,6 +76,14 @@ def test_separators_decimal_commas_and_title_rows(text):
 def test_a_damaged_file_gives_what_can_be_read_and_says_what_was_skipped(content, count, said):
     report = read(content)
     assert len(curve(report)) == count and said in " ".join(report.history.skipped)
+
+
+@pytest.mark.parametrize(
+    "date", ["2025-03-14T{}:00:00", "14.03.2025 {}:00:00", "3/14/2025 {}:00:00", "14 Mar 2025 {}:00:00"]
+)
+def test_dates_in_a_table(date):
+    report = read(f"timestamp;step;loss\n{date.format(10)};1;4,25\n{date.format(11)};2;3,5\n")
+    assert report.series["loss"].times.tolist() == [1741946400, 1741950000]
 
 
 def test_a_decompression_bomb_meets_its_limit():

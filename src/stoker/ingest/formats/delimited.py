@@ -3,7 +3,6 @@
 import csv
 import re
 from collections.abc import Iterable
-from datetime import UTC, datetime
 from operator import methodcaller
 from typing import NamedTuple
 
@@ -11,19 +10,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.common.units import counted
-from stoker.ingest.console.dicts import TIME_KEYS, is_unix_time
-from stoker.ingest.console.numerals import VALUE
+from stoker.ingest.console.dicts import is_unix_time
 from stoker.ingest.console.terminal import Block
+from stoker.ingest.formats.cells import has_decimal_comma, is_date_column, is_numeric, value_of
 from stoker.ingest.formats.documents import add_record
 from stoker.ingest.sheet import Records, Scan
 from stoker.record.history import Floats
 
 MAX_TITLE_ROWS = 30
-
-_NUMERIC = re.compile(rf"\+?{VALUE}")
-_WRAPPED = re.compile(rf"(?:tensor\(|\[)?\+?({VALUE})(?:%|\]|[,)].*)?")
-_GROUPED = re.compile(r"-?[1-9]\d{0,2}(?:,\d{3})+(?:\.\d+)?")
-_DOTTED = re.compile(r"-?[1-9]\d{0,2}(?:\.\d{3})+(?:,\d+)?")
+_SUMMARIES = {"total", "sum", "mean", "average"}
 
 
 class Dialect(NamedTuple):
@@ -41,13 +36,9 @@ def _split(line: str, separator: str) -> list[str]:
         return []
 
 
-def _is_numeric(cell: str) -> bool:
-    return bool(_NUMERIC.fullmatch(cell.strip().replace(",", ".", 1).replace(",", "")) or _DOTTED.fullmatch(cell))
-
-
 def _is_header(cells: list[str]) -> bool:
     named = [cell for cell in cells if cell.strip()]
-    return len(named) > 1 and not any(_is_numeric(cell) or re.search(r"[:=] ?-?\d|[{}]", cell) for cell in named)
+    return len(named) > 1 and not any(is_numeric(cell) or re.search(r"[:=] ?-?\d|[{}]", cell) for cell in named)
 
 
 def dialect_of(head: str) -> Dialect | None:
@@ -58,39 +49,19 @@ def dialect_of(head: str) -> Dialect | None:
             if not _is_header(header := _split(line, separator)):
                 continue
             below = [_split(row, separator) for row in lines[number + 1 :] if row.strip()]
+            if below and len(below[0]) == len(header) and not any(map(is_numeric, below[0])):
+                del below[0]  # a row of units
             rows = [
                 row
                 for row in below
-                if len(row) - (not row[-1:] or not row[-1]) <= len(header) <= len(row) and any(map(_is_numeric, row))
+                if len(row) - (not row[-1:] or not row[-1]) <= len(header) <= len(row) and any(map(is_numeric, row))
             ]
             if rows and rows[0] is below[0] and len(rows) >= 0.8 * (len(below) - 1):
                 cells = [cell.strip() for row in rows for cell in row]
-                commas = any(
-                    re.fullmatch(r"-?[\d.]+,\d+(?:[eE][-+]?\d+)?", c) and not _GROUPED.fullmatch(c) for c in cells
-                )
-                points = any("." in cell and _is_numeric(cell) for cell in cells)
+                commas = any(map(has_decimal_comma, cells))
+                points = any("." in cell and is_numeric(cell) for cell in cells)
                 return Dialect(separator, number, commas or (separator == ";" and not points))
     return None
-
-
-def _value(cell: str, key: str, decimal_commas: bool) -> float | str:
-    if decimal_commas:
-        cell = (cell.replace(".", "") if _DOTTED.fullmatch(cell) else cell).replace(",", ".").replace(" ", "")
-    try:
-        return float(cell)
-    except ValueError:
-        pass
-    if _GROUPED.fullmatch(cell):
-        return float(cell.replace(",", ""))
-    if wrapped := _WRAPPED.fullmatch(cell):
-        return float(wrapped[1])
-    if key.lower() in TIME_KEYS:
-        try:
-            moment = datetime.fromisoformat(cell)
-            return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
-        except ValueError:
-            pass
-    return cell
 
 
 def _all_numbers(text: str, width: int, dialect: Dialect) -> tuple[Floats, NDArray[np.bool_]] | None:
@@ -113,7 +84,8 @@ class _Table:
         self.dialect, self.scan, self.records = dialect, scan, records
         self.header: list[str] = []
         self.above: list[str] = []
-        self.titles_left, self.bad_rows = dialect.header_row, 0
+        self.numeric_keys: set[str] = set()
+        self.titles_left, self.bad_rows, self.bad_cells = dialect.header_row, 0, 0
 
     def _is_cut(self, cells: list[str]) -> bool:
         decimals = [len(row[-1].replace(",", ".").partition(".")[2]) for row in (cells, self.above) if row]
@@ -135,7 +107,13 @@ class _Table:
             self.bad_rows += 1
             return
         named = ((key, cell) for key, cell in zip(header, cells, strict=False) if key and cell)
-        add_record(self.records, where, {key: _value(cell, key, dialect.decimal_commas) for key, cell in named})
+        record = {key: value_of(cell, key, dialect.decimal_commas) for key, cell in named}
+        if cells and cells[0].lower() in _SUMMARIES and header[0] in self.numeric_keys:
+            self.scan.skipped.append(f"the row '{cells[0]}', which is not a reading")
+            return
+        self.numeric_keys.update(key for key, value in record.items() if isinstance(value, float))
+        self.bad_cells += sum(isinstance(value, str) and key in self.numeric_keys for key, value in record.items())
+        add_record(self.records, where, record)
         self.above = cells
 
     def read_in_bulk(self, block: Block) -> bool:
@@ -146,6 +124,8 @@ class _Table:
         if (found := _all_numbers(block.text, len(header), self.dialect)) is None:
             return False
         values, filled = found
+        if any(is_date_column(key) and 0 < values[0, column] < 1e9 for column, key in enumerate(header)):
+            return False
         _, firsts, pattern_of = np.unique(
             np.packbits(filled, axis=1).view(f"V{-(-len(header) // 8)}").ravel(), True, True
         )
@@ -167,3 +147,5 @@ def read(found: Iterable[Block], dialect: Dialect, scan: Scan, records: Records)
                 table.read_row(where, line, block.unterminated)
     if table.bad_rows:
         scan.skipped.append(f"{counted(table.bad_rows, 'row')} with another number of cells than the header")
+    if table.bad_cells:
+        scan.skipped.append(f"{counted(table.bad_cells, 'cell')} with text in a column of numbers")

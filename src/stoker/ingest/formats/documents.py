@@ -6,8 +6,9 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from stoker.ingest.console.dicts import MAX_DEPTH, NAME_KEYS, is_unix_time, joined_key
+from stoker.ingest.console.dicts import MAX_DEPTH, NAME_KEYS, TIME_KEYS, is_unix_time, joined_key
 from stoker.ingest.console.found import split_named
+from stoker.ingest.formats.cells import unix_time
 from stoker.ingest.sheet import Records, Scan
 from stoker.record.history import place
 
@@ -16,10 +17,17 @@ MAX_DOCUMENT_CHARS = 64 << 20
 _SPANS_LINES = re.compile(r'\s*(?:\{\s*\n\s*"|\[\s*\{\s*"|\[\s*\[)')
 _HOLDS_LISTS = re.compile(r'\s*\{.*"\s*:\s*\[\s*(?:\{|[-\dN][^,\]]{0,30},)', re.DOTALL)
 _LIST_OF_RECORDS = re.compile(r"\[\s*(?=\{)")
+_AROUND = re.compile(r"(?m)^(?:```|//).*")
 _NEXT = re.compile(r"\s*,\s*")
 
 
+def _bare(text: str) -> str:
+    """Without a Markdown fence or comment lines around it. Lines keep their numbers."""
+    return _AROUND.sub("", text.replace("\xa0", " "))
+
+
 def recognises(head: str) -> bool:
+    head = _bare(head)
     if match := _SPANS_LINES.match(head):
         if "\n" in head.strip() and match[0].lstrip().startswith(
             "{"
@@ -52,7 +60,10 @@ def add_record(records: Records, where: int, record: dict[str, Any]) -> None:
     if "value" in flat and (name := next((flat[key] for key in NAME_KEYS if isinstance(flat.get(key), str)), None)):
         flat = {key: value for key, value in flat.items() if key not in ("value", "attempt")} | {name: flat["value"]}
     for key, value in flat.items():
-        if (number := as_number(value)) is None:
+        number = as_number(value)
+        if number is None and isinstance(value, str) and key.lower() in TIME_KEYS:
+            number = unix_time(value)
+        if number is None:
             context = (isinstance(value, str) and split_named(key, value)) or context
         elif is_unix_time(key, number):
             time = number / 1000 if number > 1e11 else number
@@ -101,7 +112,7 @@ def read(texts: Iterable[str], source: int, scan: Scan, records: Records) -> Non
         if (size := size + len(part)) > MAX_DOCUMENT_CHARS:
             scan.skipped.append(f"all after the first {MAX_DOCUMENT_CHARS >> 20} million characters of JSON")
             break
-    text, line, piece, counted_to = "".join(parts).replace("\xa0", " "), 1, 0, 0
+    text, line, piece, counted_to = _bare("".join(parts)), 1, 0, 0
     for offset, record in _records_in_lists(text):
         newlines = text.count("\n", counted_to, offset)
         line, piece, counted_to = line + newlines, 0 if newlines else piece + 1, offset
