@@ -22,7 +22,7 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# PyTorch and transformers: the independent reference of some tests, and the peer of the benchmarks.
+# PyTorch, transformers, Lightning and other trackers: the independent reference of some tests, and the peer of the benchmarks.
 peer: .venv-peer/.installed
 
 .venv-peer/.installed: requirements-peer.txt

@@ -50,6 +50,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(text, save):
         "step\tloss\tnote\n1\t4.25\tok\n2\t3.5\t\nstep\tloss\tnote\n3\t2.875\ta b\n4\t2.125\tok\n",
         "step,loss\n-,nats\n1,4.25\n2,\uff13\uff0e\uff15\n3,2.875\n4,2.125\nTotal,12.75\n",
         f"```json\n{FORMATS['json']}\n```\n",
+        "Position,Results\nstep,loss\n1,4.25\n2,3.5\n3,2.875\n4,2.125\n",
         ",step,loss\n0,1,4.25\n1,2,3.5\n2,3,2.875\n3,4,2.125\n",
         "step 1 loss: 4,25\nstep 2 loss: 3,5\nstep 3 loss: 2,875\nstep 4 loss: 2,125\n",
     ],

@@ -12,10 +12,12 @@ from numpy.typing import NDArray
 from stoker.common.units import counted
 from stoker.ingest.console.dicts import is_unix_time
 from stoker.ingest.console.terminal import Block
+from stoker.ingest.counters import counter_named
 from stoker.ingest.formats.cells import has_decimal_comma, is_date_column, is_numeric, value_of
 from stoker.ingest.formats.documents import add_record
 from stoker.ingest.sheet import Records, Scan
 from stoker.record.history import Floats
+from stoker.record.meaning import is_score
 
 MAX_TITLE_ROWS = 30
 _SUMMARIES = {"total", "sum", "mean", "average"}
@@ -50,6 +52,8 @@ def dialect_of(head: str) -> Dialect | None:
                 continue
             below = [_split(row, separator) for row in lines[number + 1 :] if row.strip()]
             if below and len(below[0]) == len(header) and not any(map(is_numeric, below[0])):
+                if any(is_score(cell) or counter_named(cell) for cell in below[0]):
+                    continue  # the names are in the second row, under groups
                 del below[0]  # a row of units
             rows = [
                 row
