@@ -6,10 +6,9 @@ import zipfile
 from pathlib import Path
 
 import pytest
-import typer
 from helpers import MICRO, ROOT, strict_loads
 
-from stoker.cli.main import app
+from stoker.cli.main import COMMANDS, stoker
 
 HEAVY = ("jax", "numpy", "pydantic", "rich", "yaml")
 TRAIN_EXTRA = ("jax", "equinox", "optax", "orbax", "tokenizers", "safetensors", "huggingface_hub")
@@ -54,7 +53,8 @@ def test_without_the_extra_train_says_what_to_install_and_the_rest_works(wheel, 
 
 def test_every_command_and_option_is_documented():
     manual = (ROOT / "docs/commands.md").read_text()
-    for name, command in typer.main.get_command(app).commands.items():
+    for name in COMMANDS:
+        command = stoker.get_command(None, name)
         section = manual.partition(f"## `stoker {name}")[2].partition("\n## ")[0]
         options = [option for parameter in command.params for option in parameter.opts if option.startswith("--")]
         assert section and [option for option in options if option not in section] == [], name

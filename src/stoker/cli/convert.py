@@ -1,19 +1,21 @@
 import sys
 from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
 
-from stoker.cli.shared import ModelSource, WhichCheckpoint, need_trainer
+from stoker.cli.shared import checkpoint_option, model_argument, need_trainer
 from stoker.common.errors import UserError
 
 
-def convert(
-    model: ModelSource,
-    output: Annotated[Path, typer.Argument(metavar="FOLDER", help="A new or empty folder.")],
-    checkpoint: WhichCheckpoint = "latest",
-) -> None:
-    """Turn a run or checkpoint into a Hugging Face folder, or a Hugging Face GPT-2 into a checkpoint."""
+@click.command()
+@model_argument
+@click.argument("output", metavar="FOLDER", type=Path)
+@checkpoint_option
+def convert(model: str, output: Path, checkpoint: str) -> None:
+    """Turn a run or checkpoint into a Hugging Face folder, or a Hugging Face GPT-2 into a checkpoint.
+
+    MODEL is a run's id, a checkpoint's folder, or a Hugging Face folder or OWNER/NAME.
+    """
     need_trainer("convert")
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise UserError(f"{output} exists and is not an empty folder. Name a new one.")

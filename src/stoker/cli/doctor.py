@@ -1,9 +1,10 @@
-from typing import TYPE_CHECKING, Annotated, Any
+import sys
+from typing import TYPE_CHECKING, Any
 
-import typer
+import click
 
 from stoker.cli import targets
-from stoker.cli.shared import AsJson
+from stoker.cli.shared import json_option
 from stoker.common.errors import UserError
 from stoker.common.safetext import strict_json
 
@@ -87,24 +88,35 @@ def _follow(opened: targets.Targets, options: "Options") -> None:
             return
 
 
+@click.command()
+@click.argument("arguments", metavar="RUN_OR_PATH...", nargs=-1)
+@json_option
+@click.option("--markdown", is_flag=True, help="Print Markdown, for a bug report.")
+@click.option("--check", is_flag=True, help="Exit 1 if a run failed, was stopped or is ruined.")
+@click.option("--all-metrics", is_flag=True, help="List every metric.")
+@click.option("--explain", is_flag=True, help="Show how the lines were read, and which were not.")
+@targets.follow_option
+@targets.one_job_option
+@targets.loss_key_option
+@targets.step_key_option
+@targets.pattern_option
 def doctor(
-    arguments: Annotated[
-        list[str] | None, typer.Argument(metavar="RUN_OR_PATH...", help="Runs, log files, folders, or - for stdin.")
-    ] = None,
-    as_json: AsJson = False,
-    markdown: Annotated[bool, typer.Option("--markdown", help="Print Markdown, for a bug report.")] = False,
-    check: Annotated[bool, typer.Option("--check", help="Exit 1 if a run failed, was stopped or is ruined.")] = False,
-    all_metrics: Annotated[bool, typer.Option("--all-metrics", help="List every metric.")] = False,
-    explain: Annotated[
-        bool, typer.Option("--explain", help="Show how the lines were read, and which were not.")
-    ] = False,
-    follow: targets.Follow = False,
-    one_job: targets.OneJob = False,
-    loss_key: targets.LossKey = None,
-    step_key: targets.StepKey = None,
-    pattern: targets.Pattern = None,
+    arguments: tuple[str, ...],
+    as_json: bool,
+    markdown: bool,
+    check: bool,
+    all_metrics: bool,
+    explain: bool,
+    follow: bool,
+    one_job: bool,
+    loss_key: str | None,
+    step_key: str | None,
+    pattern: str | None,
 ) -> None:
-    """Say how a run went: its curves, where its time went, and why it died."""
+    """Say how a run went: its curves, where its time went, and why it died.
+
+    It takes runs' ids, log files, folders, and - for standard input.
+    """
     options = targets.reader_options(loss_key, step_key, pattern)
     with targets.opened(arguments, one_job, follow) as opened:
         if follow:
@@ -122,4 +134,4 @@ def doctor(
         else:
             _show_overview(reports, as_json, markdown)
     if check and any(report["cause"] or report["outcome"] in ("failed", "interrupted") for report in reports):
-        raise typer.Exit(1)
+        sys.exit(1)

@@ -1,17 +1,25 @@
-from stoker.cli.shared import AsJson, ModelSource, Overrides, WhichCheckpoint, need_trainer
+import click
+
+from stoker.cli.shared import checkpoint_option, json_option, model_argument, need_trainer, overrides_argument
 from stoker.common.safetext import strict_json
 
 
-def evaluate(
-    model: ModelSource, overrides: Overrides = None, checkpoint: WhichCheckpoint = "latest", as_json: AsJson = False
-) -> None:
-    """Loss, perplexity and bits per byte: on the run's held-out text, or on all of data.path=FILE."""
+@click.command()
+@model_argument
+@overrides_argument
+@checkpoint_option
+@json_option
+def evaluate(model: str, overrides: tuple[str, ...], checkpoint: str, as_json: bool) -> None:
+    """Loss, perplexity and bits per byte: on the run's held-out text, or on all of data.path=FILE.
+
+    MODEL is a run's id, a checkpoint's folder, or a Hugging Face folder or OWNER/NAME.
+    """
     need_trainer("eval")
     from stoker.train.evaluation import evaluate_trained
     from stoker.train.trained import load_trained
 
     trained = load_trained(model, checkpoint)
-    readings = evaluate_trained(trained, overrides or [])
+    readings = evaluate_trained(trained, overrides)
     if as_json:
         print(strict_json({"step": trained.step} | readings))
         return

@@ -1,32 +1,33 @@
 import sys
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
 
 from stoker.cli import targets
 from stoker.common.errors import UserError
 
 
-class Format(StrEnum):
-    jsonl = "jsonl"
-    csv = "csv"
-    parquet = "parquet"
-
-
+@click.command()
+@click.argument("arguments", metavar="RUN_OR_PATH...", nargs=-1, required=True)
+@click.option(
+    "--format",
+    "file_format",
+    type=click.Choice(["jsonl", "csv", "parquet"]),
+    help="By default the output's suffix, else jsonl.",
+)
+@click.option("--output", "-o", type=Path, help="A file, in place of stdout.")
+@click.option("--latest", is_flag=True, help="Where attempts cover the same steps, keep the later.")
+@targets.one_job_option
+@targets.step_key_option
+@targets.pattern_option
 def export(
-    arguments: Annotated[list[str], typer.Argument(metavar="RUN_OR_PATH...", help="A run, or the files of one job.")],
-    file_format: Annotated[
-        Format | None, typer.Option("--format", help="By default the output's suffix, else jsonl.")
-    ] = None,
-    output: Annotated[Path | None, typer.Option("--output", "-o", help="A file, in place of stdout.")] = None,
-    latest: Annotated[
-        bool, typer.Option("--latest", help="Where attempts cover the same steps, keep the later.")
-    ] = False,
-    one_job: targets.OneJob = False,
-    step_key: targets.StepKey = None,
-    pattern: targets.Pattern = None,
+    arguments: tuple[str, ...],
+    file_format: str | None,
+    output: Path | None,
+    latest: bool,
+    one_job: bool,
+    step_key: str | None,
+    pattern: str | None,
 ) -> None:
     """Write a run's readings, one a row."""
     from stoker.record.export import WRITERS, readings

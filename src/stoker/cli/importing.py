@@ -1,10 +1,10 @@
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
+import click
 
 from stoker.cli import targets
-from stoker.cli.shared import AsJson
+from stoker.cli.shared import json_option
 from stoker.common.errors import UserError
 from stoker.common.safetext import printable, strict_json
 from stoker.common.units import counted
@@ -52,28 +52,39 @@ def _import_all(opened: targets.Targets, options: "Options", labels: "Labels", q
     return results
 
 
+@click.command()
+@click.argument("arguments", metavar="PATH...", nargs=-1)
+@click.option("--project", default="imported", show_default=True, help="The project to put the runs in.")
+@click.option("--id", "run_id", help="The run's id. By default the file's name.")
+@click.option("--group", help="The group of new runs.")
+@click.option("--name", help="The name of new runs. By default the path.")
+@click.option("--tag", multiple=True, help="A tag for new runs. May be repeated.")
+@json_option
+@targets.follow_option
+@targets.one_job_option
+@targets.loss_key_option
+@targets.step_key_option
+@targets.pattern_option
 def import_logs(
-    arguments: Annotated[
-        list[str] | None, typer.Argument(metavar="PATH...", help="Log files, folders, or - for stdin.")
-    ] = None,
-    project: Annotated[str, typer.Option(help="The project to put the runs in.")] = "imported",
-    run_id: Annotated[str | None, typer.Option("--id", help="The run's id. By default the file's name.")] = None,
-    group: Annotated[str | None, typer.Option(help="The group of new runs.")] = None,
-    name: Annotated[str | None, typer.Option(help="The name of new runs. By default the path.")] = None,
-    tag: Annotated[list[str] | None, typer.Option(help="A tag for new runs. May be repeated.")] = None,
-    as_json: AsJson = False,
-    follow: targets.Follow = False,
-    one_job: targets.OneJob = False,
-    loss_key: targets.LossKey = None,
-    step_key: targets.StepKey = None,
-    pattern: targets.Pattern = None,
+    arguments: tuple[str, ...],
+    project: str,
+    run_id: str | None,
+    group: str | None,
+    name: str | None,
+    tag: tuple[str, ...],
+    as_json: bool,
+    follow: bool,
+    one_job: bool,
+    loss_key: str | None,
+    step_key: str | None,
+    pattern: str | None,
 ) -> None:
     """Put existing logs into the store. Importing again adds only what is new."""
     from stoker.ingest.importing import Labels
 
     options, labels = (
         targets.reader_options(loss_key, step_key, pattern),
-        Labels(project, run_id, group, name, tuple(tag or ())),
+        Labels(project, run_id, group, name, tag),
     )
     results: list[Imported] = []
     with targets.opened(arguments, one_job, follow) as opened:

@@ -1,13 +1,16 @@
 import sys
 import time
-from typing import Annotated, Any
+from typing import Any
 
-import typer
+import click
 
-from stoker.cli.shared import AsJson
+from stoker.cli.shared import json_option
 
 
-def ls(as_json: AsJson = False, project: Annotated[str | None, typer.Option(help="Only this project.")] = None) -> None:
+@click.command()
+@json_option
+@click.option("--project", help="Only this project.")
+def ls(as_json: bool, project: str | None) -> None:
     """List the runs in the store, oldest first."""
     from stoker.common.safetext import printable, strict_json
     from stoker.record.listing import list_runs

@@ -1,60 +1,64 @@
 """The `stoker` command."""
 
+import gc
+import importlib
 import os
 import sys
-from collections.abc import Callable
-from typing import Annotated
 
-import typer
+import click
 
 from stoker import __version__
-from stoker.cli import convert, doctor, evaluate, export, importing, ls, params, sample, train
-from stoker.common.errors import UserError
+from stoker.common.errors import UserError, did_you_mean
 from stoker.common.safetext import printable
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-COMMANDS: dict[str, Callable[..., None]] = {
-    "train": train.train,
-    "doctor": doctor.doctor,
-    "import": importing.import_logs,
-    "ls": ls.ls,
-    "export": export.export,
-    "params": params.params,
-    "eval": evaluate.evaluate,
-    "sample": sample.sample,
-    "convert": convert.convert,
+COMMANDS = {  # the module in this package, and its function
+    "train": "train.train",
+    "doctor": "doctor.doctor",
+    "import": "importing.import_logs",
+    "ls": "ls.ls",
+    "export": "export.export",
+    "params": "params.params",
+    "eval": "evaluate.evaluate",
+    "sample": "sample.sample",
+    "convert": "convert.convert",
 }
-for name, command in COMMANDS.items():
-    app.command(name, no_args_is_help=name not in ("ls", "doctor", "import"))(command)
 
 
-def _print_version(asked: bool) -> None:
-    if asked:
-        print(f"stoker {__version__}")
-        raise typer.Exit
+class _Commands(click.Group):
+    """Imports only the command that is run."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            raise click.UsageError(f"No such command '{cmd_name}'.{did_you_mean(cmd_name, COMMANDS)}", ctx)
+        module, function = COMMANDS[cmd_name].split(".")
+        command: click.Command = getattr(importlib.import_module(f"stoker.cli.{module}"), function)
+        return command
 
 
-@app.callback()
-def stoker(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
-    ] = False,
-) -> None:
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
+@click.version_option(__version__, message="stoker %(version)s")
+def stoker() -> None:
     """Train transformers, record every run in plain files, and explain any run."""
 
 
 def main() -> None:
+    gc.set_threshold(100_000)  # most of a short command is imports, which make no garbage
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="replace")
     try:
-        app(prog_name="stoker")
+        stoker(prog_name="stoker")
     except BrokenPipeError:  # as in `stoker export RUN | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     except UserError as error:
         _fail(str(error))
     except OSError as error:
         _fail(f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror or error}.")
+    finally:
+        gc.freeze()  # or the interpreter walks every object once more on its way out
 
 
 def _fail(message: str) -> None:

@@ -1,13 +1,19 @@
-from stoker.cli.shared import AsJson, ConfigSource, Overrides, need_trainer
+import click
+
+from stoker.cli.shared import config_argument, json_option, need_trainer, overrides_argument
 from stoker.common.safetext import strict_json
 
 
-def params(source: ConfigSource, overrides: Overrides = None, as_json: AsJson = False) -> None:
+@click.command()
+@config_argument
+@overrides_argument
+@json_option
+def params(source: str, overrides: tuple[str, ...], as_json: bool) -> None:
     """Count a model's parameters without allocating them. The output is always JSON."""
     need_trainer("params")
     from stoker.train.config_loading import load_config
 
-    config = load_config(source, overrides or [])
+    config = load_config(source, overrides)
 
     from stoker.train.data.tokenizer import vocab_size
     from stoker.train.models.size import parameter_counts

@@ -1,22 +1,47 @@
-from typing import Annotated
+import click
 
-import typer
-
-from stoker.cli.shared import ModelSource, WhichCheckpoint, need_trainer
+from stoker.cli.shared import checkpoint_option, model_argument, need_trainer
 from stoker.common.safetext import printable
 
 
+@click.command()
+@model_argument
+@click.option("--prompt", default="\n", help="The text to continue.")
+@click.option(
+    "--tokens", type=click.IntRange(min=1), default=300, show_default=True, help="How many tokens to add, at most."
+)
+@click.option(
+    "--temperature",
+    type=click.FloatRange(min=0),
+    default=0.8,
+    show_default=True,
+    help="0 always takes the likeliest token.",
+)
+@click.option(
+    "--top-k",
+    type=click.IntRange(min=0),
+    default=0,
+    show_default=True,
+    help="Choose among this many likeliest tokens. 0 is all.",
+)
+@click.option(
+    "--top-p",
+    type=click.FloatRange(min=0, max=1),
+    default=1.0,
+    show_default=True,
+    help="Choose among the likeliest that sum to this.",
+)
+@click.option(
+    "--seed", type=click.IntRange(min=0), default=0, show_default=True, help="The same seed gives the same text."
+)
+@checkpoint_option
 def sample(
-    model: ModelSource,
-    prompt: Annotated[str, typer.Option(help="The text to continue.", show_default=False)] = "\n",
-    tokens: Annotated[int, typer.Option(min=1, help="How many tokens to add, at most.")] = 300,
-    temperature: Annotated[float, typer.Option(min=0, help="0 always takes the likeliest token.")] = 0.8,
-    top_k: Annotated[int, typer.Option(min=0, help="Choose among this many likeliest tokens. 0 is all.")] = 0,
-    top_p: Annotated[float, typer.Option(min=0, max=1, help="Choose among the likeliest that sum to this.")] = 1.0,
-    seed: Annotated[int, typer.Option(min=0, help="The same seed gives the same text.")] = 0,
-    checkpoint: WhichCheckpoint = "latest",
+    model: str, prompt: str, tokens: int, temperature: float, top_k: int, top_p: float, seed: int, checkpoint: str
 ) -> None:
-    """Write text with a model."""
+    """Write text with a model.
+
+    MODEL is a run's id, a checkpoint's folder, or a Hugging Face folder or OWNER/NAME.
+    """
     need_trainer("sample")
     from stoker.train.sampling import Sampler, sample_text
     from stoker.train.trained import load_trained

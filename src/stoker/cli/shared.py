@@ -1,28 +1,18 @@
 """Arguments and checks that several commands have in common."""
 
 import importlib.util
-from typing import Annotated
 
-import typer
+import click
 
 from stoker.common.errors import missing_extra
 
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON on stdout.")]
-ConfigSource = Annotated[
-    str,
-    typer.Argument(
-        metavar="PRESET_OR_YAML", help="tiny, small, gpt2, gpt2-medium, gpt2-large, gpt2-xl, or a YAML file."
-    ),
-]
-Overrides = Annotated[
-    list[str] | None,
-    typer.Argument(metavar="[KEY=VALUE]...", help="Config keys to change, such as data.path=book.txt."),
-]
-ModelSource = Annotated[
-    str,
-    typer.Argument(metavar="MODEL", help="A run's id, a checkpoint's folder, or a Hugging Face folder or OWNER/NAME."),
-]
-WhichCheckpoint = Annotated[str, typer.Option("--checkpoint", help="Of a run's checkpoints: latest, best, or a step.")]
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON on stdout.")
+config_argument = click.argument("source", metavar="PRESET_OR_YAML")
+overrides_argument = click.argument("overrides", metavar="[KEY=VALUE]...", nargs=-1)
+model_argument = click.argument("model", metavar="MODEL")
+checkpoint_option = click.option(
+    "--checkpoint", default="latest", show_default=True, help="Of a run's checkpoints: latest, best, or a step."
+)
 
 
 def need_trainer(command: str) -> None:

@@ -9,9 +9,9 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
+import click
 
 from stoker.common.errors import UserError
 
@@ -21,11 +21,13 @@ if TYPE_CHECKING:
     from stoker.record.history import History
     from stoker.record.store import RunFolder
 
-LossKey = Annotated[str | None, typer.Option(help="The metric that is the training loss.")]
-StepKey = Annotated[str | None, typer.Option(help="The name of the step in the log's lines.")]
-Pattern = Annotated[str | None, typer.Option(help="A regular expression whose named groups are readings.")]
-OneJob = Annotated[bool, typer.Option("--one-job", help="Read all the files as one job, whatever their names.")]
-Follow = Annotated[bool, typer.Option("--follow", "-f", help="Keep reading as it grows, until the job ends or Ctrl-C.")]
+loss_key_option = click.option("--loss-key", help="The metric that is the training loss.")
+step_key_option = click.option("--step-key", help="The name of the step in the log's lines.")
+pattern_option = click.option("--pattern", help="A regular expression whose named groups are readings.")
+one_job_option = click.option("--one-job", is_flag=True, help="Read all the files as one job, whatever their names.")
+follow_option = click.option(
+    "--follow", "-f", is_flag=True, help="Keep reading as it grows, until the job ends or Ctrl-C."
+)
 
 _POLL_S = 1.0
 

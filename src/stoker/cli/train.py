@@ -1,17 +1,25 @@
-import gc
 import sys
 
-import typer
+import click
 
-from stoker.cli.shared import AsJson, ConfigSource, Overrides, need_trainer
+from stoker.cli.shared import config_argument, json_option, need_trainer, overrides_argument
 
 
-def train(source: ConfigSource, overrides: Overrides = None, as_json: AsJson = False) -> None:
-    """Train a model. The same run.id again resumes."""
+@click.command()
+@config_argument
+@overrides_argument
+@json_option
+def train(source: str, overrides: tuple[str, ...], as_json: bool) -> None:
+    """Train a model. The same run.id again resumes.
+
+    The presets are tiny, small, gpt2, gpt2-medium, gpt2-large and gpt2-xl. For example:
+
+    stoker train tiny data.path=book.txt run.id=first
+    """
     need_trainer("train")
     from stoker.train.config_loading import load_config
 
-    load_config(source, overrides or [])  # a mistyped key is refused before JAX takes its seconds to load
+    load_config(source, overrides)  # a mistyped key is refused before JAX takes its seconds to load
 
     from contextlib import redirect_stdout
 
@@ -26,9 +34,8 @@ def train(source: ConfigSource, overrides: Overrides = None, as_json: AsJson = F
 
     store = Store()
     with redirect_stdout(sys.stderr if as_json else sys.stdout):  # a hook may print
-        result = run_attempt(prepare(source, overrides or [], store), store)
+        result = run_attempt(prepare(source, overrides, store), store)
         if result.sample:
             print(f"\nA sample from the model:\n\n{printable(result.sample).strip()}\n")
     show_report(diagnose(load_run(result.run, is_notable)), as_json)
-    gc.freeze()  # exit at once: the time ledger has ended
-    raise typer.Exit(result.exit_status)
+    sys.exit(result.exit_status)

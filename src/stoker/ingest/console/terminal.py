@@ -20,22 +20,12 @@ _COLOUR_AS_TEXT = re.compile(r"(?:\^\[|\\x1b|\\u001b|\\033|#033|[\u241b\ufffd])?
 _BACKSPACES = re.compile("\x08+")
 _RETURNS_BEFORE_NEWLINE = re.compile(r"\r{1,3}\n")
 _AFTER_A_BAR = re.compile(r"(<[\d:?]{1,12}, [^\]\n\r<]{1,1000}\])(?= ?[^\s\],])")
-_INTERRUPTIONS = [
-    re.compile(rf"{start}(?<=[^\sA-Za-z:/\"'>\[(]{start})")
-    for start in (
-        "slurmstepd",
-        "srun: ",
-        "Killed",
-        "Terminated",
-        "Segmentation fault",
-        r"Traceback \(most recent call last\)",
-    )
-]
-_INTERRUPTIONS.append(re.compile("slurmstepd(?<=[A-Za-z]slurmstepd)"))
-# Two ranks print at once, and the second's first word follows the first's last number.
-_INTERRUPTIONS += [
-    re.compile(rf"{word}(?<=(?:\d\d|\.\d|an){word})(?=[ :=])") for word in ("loss", "Loss", "Epoch", "Step")
-]
+# Words with which one writer breaks into another's line, and what then stands around them.
+_INTERRUPTIONS = {
+    "slurmstepd": r"(?<=[^\s:/]{})",
+    **dict.fromkeys(("srun: ", "Killed", "Terminated", "Segmentation", "Traceback "), r"(?<=[^\sA-Za-z:/\"'>\[(]{})"),
+    **dict.fromkeys(("loss", "Loss", "Epoch", "Step"), r"(?<=(?:\d\d|\.\d|an){})(?=[ :=])"),
+}
 
 
 class Block(NamedTuple):
@@ -91,8 +81,9 @@ def _without_effects(text: str) -> str:
     if "\r" in text:
         text = _RETURNS_BEFORE_NEWLINE.sub("\n", text)
     text = _AFTER_A_BAR.sub("\\1\r", text).replace("}{", "}\r{")
-    for interruption in _INTERRUPTIONS:
-        text = interruption.sub("\r\\g<0>", text)
+    for word, around in _INTERRUPTIONS.items():
+        if word in text:
+            text = re.sub(word + around.format(word), f"\r{word}", text)
     return text
 
 
