@@ -76,6 +76,7 @@ STEPPED = {
     "block": "===== Step {s} =====\n  loss: {x}\n  accuracy: 0.{s}",
     "two-cell table": "----------\n| train/     |      |\n|    loss    | {x} |\n|    step    | {s} |\n----------",
     "tqdm postfix": "\r" + BAR + ", loss=9.9]\r" + BAR + ", loss={x}]",
+    "two counters": "epoch: 1/9, cur_iter=7/900, acc_iter={s}, loss={x}",
     "lightning": "\rEpoch 0: " + BAR + ", v_num=2, train_loss={x}]",
     "hugging face": "\r     \r{{'loss': {x}, 'learning_rate': 1e-05, 'epoch': 0.{s}}}\n\r" + BAR + "]",
     "hugging face, glued": "\r" + BAR + "]{{'loss': '{x}', 'epoch': '0.{s}'}}",
@@ -215,3 +216,9 @@ def test_the_user_can_name_the_keys_or_give_a_pattern():
     assert curve(read(text, loss_key="J", step_key="tick")) == list(LOSSES.items())
     odd = "".join(f"<{step}> ~{loss}~\n" for step, loss in LOSSES.items())
     assert curve(read(odd, pattern=r"<(?P<step>\d+)> ~(?P<loss>[^~]+)~")) == list(LOSSES.items())
+
+
+def test_a_bar_that_shows_a_loss_before_it_counts_the_step():
+    draws = [(0, 4.5), (1, 4.5), (1, 3.5), (2, 3.5), (2, 2.5), (3, 2.5)]
+    report = read("".join(f"\rloss {loss}: 0%|█| {n}/3 [00:0{n}<00:09, 1.0it/s]" for n, loss in draws) + "\n")
+    assert curve(report) == [(1, 4.5), (2, 3.5), (3, 2.5)]

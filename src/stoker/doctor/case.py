@@ -16,7 +16,8 @@ _FINISHED = re.compile(
     r"(?i)train(?:ing)?(?: run| job| loop)?(?: is| has| was)?(?: successfully)? (?:finished|completed?|done"
     r"|ended)\b(?! epoch| for| with error)"
     r"|(?:finished|done|completed) training(?! epoch| for| step| on)|exits successfully"
-    r"|.trainer\.fit. stopped|early stopping (?:triggered|at|after)|epoch \d+: early stopping"
+    r"|sav(?:ed|ing) (?:the )?final|trainer\.fit`? stopped|early stopping (?:triggered|at|after)"
+    r"|epoch \d+: early stopping"
 )
 
 

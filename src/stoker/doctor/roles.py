@@ -7,7 +7,15 @@ from functools import partial
 import numpy as np
 
 from stoker.record.history import Series
-from stoker.record.meaning import evaluation_loss, is_eval, is_learning_rate, training_loss, words
+from stoker.record.meaning import (
+    evaluation_loss,
+    is_eval,
+    is_learning_rate,
+    is_loss,
+    is_whole_loss,
+    training_loss,
+    words,
+)
 
 _UNITS = {"ms": 1e-3, "us": 1e-6, "min": 60.0}
 _BARE_TIME = re.compile(r"^(?:train )?(?:time|dt|seconds|sec|duration)(?: ms| s| sec)?$")
@@ -19,7 +27,7 @@ _PATTERNS = {
     "epoch_time": re.compile(r"^(?:epoch |elapsed )?(?:time|duration)(?: taken| per epoch)?(?: s| sec| min)?$"),
     "between_steps": re.compile(r"between (?:train )?steps"),
     "data_time": re.compile(r"^data(?: time)?(?: ms| s)?$|data ?(?:loading|loader|load|wait)? time|time data"),
-    "grad_norm": re.compile(r"grad(?:ient|s)? ?norm|gnorm|^norm$"),
+    "grad_norm": re.compile(r"grad(?:ient|s)? ?norm|gnorm|^(?:norm|grad)$"),
     "loss_scale": re.compile(r"loss scale"),
     "tokens_per_s": re.compile(r"(?:tok|toks|tokens?|words) (?:per )?(?:s|sec|second)\b|^(?:\w+ )?(?:tps|wps|tgs)$"),
     "samples_per_s": re.compile(
@@ -77,8 +85,10 @@ def find_roles(series: dict[str, Series], loss_key: str | None) -> dict[str, str
         keys = [key for key in series if suits(key) and not is_eval(key)]
         return max(keys, key=lambda key: (counts[key], "avg" not in words(key)), default=None)
 
+    idle = {key for key, one in series.items() if is_loss(key) and not is_whole_loss(key) and not one.values.any()}
+    losses = {key: count for key, count in counts.items() if key not in idle}  # a term that is switched off shows 0
     roles = {
-        "train_loss": loss_key if loss_key in series else training_loss(counts),
+        "train_loss": loss_key if loss_key in series else training_loss(losses) or training_loss(counts),
         "eval_loss": evaluation_loss(counts),
     }
     roles["lr"] = densest(is_learning_rate)

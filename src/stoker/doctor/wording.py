@@ -54,7 +54,10 @@ ADVICE = {
         "Resume from the last checkpoint. Ask for more time, or save on a signal before the limit (--signal=USR1@120)."
     ),
     "preempted": "Resume from the last checkpoint. Save on SIGTERM and submit with --requeue.",
-    "cancelled": "If you did not stop it, `sacct -j JOB -o State%30` names who did.",
+    "cancelled": (
+        "If you did not stop it: under Slurm, `sacct -j JOB -o State%30` names who did. SIGHUP means that its "
+        "terminal closed."
+    ),
     "nan-loss": (
         "Resume from before it, with a lower rate, gradient clipping, or bf16 in place of fp16. Check that batch's "
         "data."

@@ -28,6 +28,8 @@ def counter_named(key: str, step_key: str | None = None) -> tuple[Counter, int] 
     found = [word for word in words(name) if word not in ("idx", "index", "id", "no", "number", "count")]
     if found[-2:] == ["total", "timesteps"] and not step_key:
         return "step", 3
+    if len(found) == 2 and found[0] in ("total", "acc") and found[1] in ("step", "iter", "it") and not step_key:
+        return "step", 3
     if len(found) > 1 and found[-1] == "num":
         found.pop()
     if not found or (counter := _LAST_WORD.get(found[-1])) is None or not _OF_THE_RUN.issuperset(found[:-1]):

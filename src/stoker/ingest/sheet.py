@@ -88,6 +88,7 @@ class Scan:
     gaps: list[tuple[int, float, float]] = field(default_factory=list)  # place, and the times before and at it
     first_time: float = math.nan
     last_time: float = math.nan
+    last_stamp: int = -1  # the place of the line that showed the last time
     outcome: Outcome = "unknown"
     config: dict[str, Any] = field(default_factory=dict)
     unread: list[Unread] = field(default_factory=list)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from stoker.common.units import counted, number
+from stoker.common.units import number
 from stoker.doctor.case import Case, of_one_rank
 from stoker.doctor.finding import Finding
 from stoker.doctor.roles import memory_keys
@@ -40,9 +40,9 @@ def loss_spikes(case: Case) -> Iterator[Finding]:
                 spikes.append((height, row, level))
     if 0 < len(spikes) <= max(3, min(50, len(loss) / 100)):  # more are the loss's usual scatter
         _, row, level = max(spikes)
+        times = f" {len(spikes)} times, most" * (len(spikes) > 1)
         summary = (
-            f"The loss spiked {counted(len(spikes), 'time')}, most at {case.position(loss, row)}: from "
-            f"{number(level)} to {number(values[row])}."
+            f"The loss spiked{times} at {case.position(loss, row)}: from {number(level)} to {number(values[row])}."
         )
         advice = "If spikes grow or linger, lower the rate or clip harder, and look at those batches."
         places = [int(loss.places[row]) for _, row, _ in sorted(spikes, reverse=True)[:3]]

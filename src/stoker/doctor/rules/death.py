@@ -87,6 +87,8 @@ def _rank(root: Incident) -> int | None:
 def _detail(case: Case, root: Incident, alike: list[Incident]) -> str:
     if root.kind == "exception" and root.role != "crash":
         return " The log shows only the aftermath: the first fault is in another rank's output, or was never printed."
+    if root.role == "crash" and not exception_in(root.line.text):
+        return f" Its last word: {root.line.text.strip()[:200].rstrip('.')}."
     if root.kind == "host-oom" and root.role == "exit":
         return " A process was killed with SIGKILL and no message, as the kernel does when memory runs out."
     if root.kind == "tracer-leak":

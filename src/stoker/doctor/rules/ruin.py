@@ -12,7 +12,7 @@ from stoker.doctor.finding import Finding
 from stoker.doctor.trend import block_medians, noise, tail_start
 from stoker.doctor.wording import ADVICE
 from stoker.record.history import Series
-from stoker.record.meaning import is_whole_loss
+from stoker.record.meaning import is_eval, is_loss, is_whole_loss
 
 _OVERFLOW = re.compile(r"(?i)overflow.{0,120}(?:scale|reducing) to:? (\d+(?:\.\d+)?(?:e-?\d+)?)")
 
@@ -108,6 +108,9 @@ def _began_at_the_start(loss: Series) -> bool:
 def loss_stuck(case: Case) -> Iterator[Finding]:
     if (loss := case.loss) is None or len(loss) < 10 or not np.isfinite(loss.values[-1]):
         return
+    key = case.roles["train_loss"] or ""
+    if not is_whole_loss(key) and sum(is_loss(other) and not is_eval(other) for other in case.series) > 1:
+        return  # one term of several may rest
     values = loss.values
     start = tail_start(values == values[-1])
     # A loss that was already within a few of its last digits has converged.
@@ -185,6 +188,8 @@ def lr_zero(case: Case) -> Iterator[Finding]:
         and before[-1] >= 1e-6
         and (before == before[-1]).sum() > 1
     )
+    if not len(before) and re.search(r"\b0\.0{2,}\b", "".join(case.history.quote(_places(rate, -1)).values())):
+        return
     after = loss.values[loss.places >= rate.places[start]]
     if rounded and (
         len(after) < 10

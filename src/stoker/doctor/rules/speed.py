@@ -139,7 +139,7 @@ def input_bound(case: Case) -> Iterator[Finding]:
     waited, worked = (sum(span.seconds for span in spans if span.category == name) for name in ("data", "steps"))
     if waited + worked > 10:
         share, places = waited / (waited + worked), []
-    elif data is not None and step is not None and len(data) >= 5 and len(step) >= 5:
+    elif data is not None and step is not None and len(data) >= 3 and len(step) >= 3:
         waited, whole = float(np.median(data.values[1:])), float(np.median(step.values[1:]))
         share, places = (
             waited / (whole if whole >= waited else whole + waited) if waited > 0 else 0,

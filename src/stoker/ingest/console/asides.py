@@ -30,6 +30,11 @@ def holds_no_readings(text: str) -> bool:
     return bool(_NO_READINGS.search(text))
 
 
+def is_unlabelled_evaluation(text: str) -> bool:
+    """The summary of PyTorch's ImageNet example, which many trainers have inherited."""
+    return " * Acc@1 " in f" {text}" or " * Prec@1 " in f" {text}"
+
+
 def is_warning(line: str) -> bool:
     return bool(_WARNING.search(line, 0, 160))
 

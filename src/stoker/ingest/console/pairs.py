@@ -39,7 +39,7 @@ _TWO_CELLS = re.compile(r"[\s\x1f]*[|│]\s*([^|│]{1,60}?)\s*[|│]\s*(\S+)\s*
 _WORDS = re.compile(r"[A-Za-z][\w.]*")
 _FILLER = {
     *("from", "to", "of", "at", "by", "for", "in", "on", "with", "than", "and", "or", "the", "a", "is", "are", "be"),
-    *("after", "over", "about", "not", "has", "have", "as", "if", "when", "got", "took", "using", "per", "line"),
+    *("after", "over", "about", "not", "has", "have", "as", "if", "when", "got", "took", "using", "line"),
 }
 _QUALIFIERS = TRAINING | VALIDATION | TEST | AVERAGED | {"total", "best", "lm", "learning", "grad", "global", "loss"}
 
@@ -104,7 +104,7 @@ class _Reader:
                 number = Number.of(percent, 1)
             if explicit or is_metric(key.rsplit(" ", 1)[-1]) or key.lower().endswith("learning rate"):
                 found.add(name, number, span=span)
-            elif key.count(" ") < 3 and not total:
+            elif key.count(" ") < 4 and not total:
                 self.doubtful.append((name, number, span))
             return
         self.prose.append(key)
@@ -139,7 +139,7 @@ class _Reader:
                 continue  # "number of nan iterations"
             key = whole = _key_before(before)
             if key and not counter_named(key, self.found.step_key):
-                tight = separator[0] == "=" or not explicit
+                tight = separator[0] == "=" or (not explicit and key.partition(" ")[0].lower() not in _QUALIFIERS)
                 key = "" if key.rsplit(" ", 1)[-1].lower() in _FILLER else key
                 key = _without_prose(key, tight and key.count(" ") > 1) if key and (tight or len(key) > 40) else key
             self.prose.append(text[done : match.start() - len(gap)] + before.removesuffix(key) + separator[0])

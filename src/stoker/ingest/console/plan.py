@@ -80,6 +80,7 @@ def _find_readings(line: str, text: str, found: Found) -> None:
     if asides.holds_no_readings(text) or (asides.is_warning(line) and not mentions_score(line)):
         found.readings, found.position, found.count = {}, {}, ""
     else:
+        found.context = "test" if asides.is_unlabelled_evaluation(text) else found.context
         find_pairs(text, found)
 
 

@@ -72,7 +72,7 @@ class Scanner:
             longest = [row for row in np.argsort(-waits)[:_GAPS_A_BLOCK].tolist() if waits[row] > 0]
             scan.gaps += [(int(places[row]), float(before[row]), float(times[row])) for row in longest]
             scan.first_time = float(own[np.isfinite(own)][0]) if np.isnan(scan.first_time) else scan.first_time
-            scan.last_time = float(times[-1])
+            scan.last_time, scan.last_stamp = float(times[-1]), int(places[np.isfinite(own)][-1])
         return times, ranks
 
     def _collect_readings(self, rows: Rows, places: Ints, lines: list[str], samples: Mask, heads: Floats) -> None:

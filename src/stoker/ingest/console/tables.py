@@ -11,6 +11,7 @@ from stoker.record.meaning import is_score
 Header = tuple[str, ...]
 _CELL = re.compile(rf"\**(?P<value>{VALUE})(?:(?P<scale>[kKM])|/(?P<total>\d+)|%|G|GB|m?s)?[*:]*")
 _SPLITTERS = [re.compile(pattern) for pattern in (r"[|│┃]", r"\t", r"[,;]", r"\s{2,}", r"\s+")]
+_NAME = re.compile(r"|.*[^\W_].*")
 _EDGES = " \t-:\x1f"
 
 
@@ -36,7 +37,9 @@ def headers(text: str, start: int, end: int, step_key: str | None) -> list[Heade
     found = []
     for splitter in _SPLITTERS:
         names = tuple(text[first:last].strip("*") for first, last in _cells(text, start, end, splitter))
-        plain = len(names) > 1 and all(len(name) <= 40 and not _CELL.fullmatch(name) for name in names)
+        plain = len(names) > 1 and all(
+            len(name) <= 40 and _NAME.fullmatch(name) and not _CELL.fullmatch(name) for name in names
+        )
         if plain and any(is_score(name) or name == step_key for name in names):
             found.append(names)
             if splitter in _SPLITTERS[:3]:

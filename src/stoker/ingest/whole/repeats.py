@@ -41,7 +41,13 @@ def collapse_bar(track: Track) -> None:
         track.drop_repeats(whole if whole.any() else ends_pass)
         return
     keep = ends_pass | np.append(count[1:] != count[:-1], True)
-    if track.values and (count > 0).any():
+    loss = next((values for key, values in track.values.items() if is_loss(key) and not is_eval(key)), None)
+    if loss is not None and count[0] == 0 and np.isfinite(loss[0]):
+        # In `for batch in bar`, a step's loss is shown before the bar counts that step, and then once more.
+        fresh, position = changes(loss), np.cumsum(keep) - keep
+        keep = fresh | (keep & ~np.isin(position, position[fresh]) & (count < total) & ~ends_pass)
+        track.columns["count"] = np.fmin(count + 1, total)
+    elif track.values and (count > 0).any():
         keep &= count > 0  # a new bar still shows the last one's values
     track.drop_repeats(keep)
 

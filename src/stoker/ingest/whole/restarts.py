@@ -57,9 +57,13 @@ def attempts_of(scan: Scan, track: Track | None, rows: list[int]) -> tuple[list[
         boundaries.append(where)
         ends.append(end)
         starts.append(start)
+    stamped_only_at_first = (
+        track is not None and not track.structured and scan.last_stamp < track.places[len(track) // 2]
+    )
+    ends.append(np.nan if stamped_only_at_first else scan.last_time)
     attempts = []
     spans = pairwise([0, *rows, len(times)])
-    for number, ((first, last), start, end) in enumerate(zip(spans, starts, [*ends, scan.last_time], strict=True), 1):
+    for number, ((first, last), start, end) in enumerate(zip(spans, starts, ends, strict=True), 1):
         own = times[first:last][np.isfinite(times[first:last])]
         earliest, latest = (own[0], own.max()) if len(own) else (np.nan, np.nan)
         slack = 120 + (np.median(np.diff(own[-50:])) if len(own) > 1 else 0)

@@ -16,7 +16,7 @@ def advances(track: Track) -> bool:
 def _is_result(key: str, values: Floats, during_training: bool, positioned: bool) -> bool:
     if not is_score(key) or not (during_training or is_loss(key)):
         return False
-    if distinct(values) > 1 or np.isnan(values).any() or (positioned and is_whole_loss(key)):
+    if distinct(values) > 1 or np.isnan(values).any() or (positioned and is_loss(key)):
         return True
     return during_training and (is_eval(key) or is_whole_loss(key)) and bool(values.any())
 
@@ -25,7 +25,10 @@ def _metrics_of(track: Track, stepped: list[Track], began: int) -> list[str]:
     during = bool(track.places[-1] >= began)
     positioned = bool(track.family.counter or track.family.by_epoch)
     beside_a_result = any(is_score(key) for sheet in track.sheets for key in sheet.form.keys)
-    if any(_is_result(key, values, during, positioned) for key, values in track.values.items()):
+    if any(
+        _is_result(key, values, during, positioned and (during or track.family.counter == "step"))
+        for key, values in track.values.items()
+    ):
         return list(track.values)
     if beside_a_result and during and (advances(track) or (track.family.context and stepped)):
         return list(track.values)
