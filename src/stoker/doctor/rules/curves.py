@@ -31,7 +31,7 @@ def loss_spikes(case: Case) -> Iterator[Finding]:
         level, around = float(np.median(before)), values[max(0, row - 5 * _WINDOW) : row + 5 * _WINDOW]
         height = values[row] - max(level, before[-1] if len(before) < 5 else level)
         far = height > (10 * noise(around) if len(before) >= 5 else 2 * level) and height > max(
-            0.3 * level, 0.1 * values[0]
+            0.3 * level, 0.1 * values[0], 0.01
         )
         if far and after.min() < level + height / 2:
             if spikes and row - spikes[-1][1] <= 5:
