@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -38,13 +39,21 @@ def need(present, reason):
         (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 
-def run_peer(script, *arguments, **options):
+def without_network():
+    """A prefix that leaves a command only its own loopback: wandb probes a cloud metadata address even when offline."""
+    prefix = ["unshare", "-rn" if os.getuid() else "-n", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+    works = shutil.which("unshare") and subprocess.run([*prefix, "true"], capture_output=True).returncode == 0
+    need(works, "needs `unshare -rn` and `ip`, to keep other trackers off the network")
+    return prefix
+
+
+def run_peer(script, *arguments, prefix=(), status=0, **options):
     """Run a script with PyTorch, transformers and Lightning, which live in an environment of their own."""
     python = ROOT / ".venv-peer/bin/python"
     need(python.exists(), "needs PyTorch and transformers: run `make peer`")
-    command = [python, ROOT / "tests/peer" / script, *map(str, arguments)]
+    command = [*prefix, python, ROOT / "tests/peer" / script, *map(str, arguments)]
     done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, timeout=600, **options)
-    assert done.returncode == 0, done.stdout.decode(errors="replace")
+    assert done.returncode == status, done.stdout.decode(errors="replace")
     return done.stdout
 
 

@@ -4,12 +4,12 @@ import json
 from pathlib import Path
 
 import pytest
-from helpers import run_peer
+from helpers import run_peer, without_network
 from logs import curve, kinds, read, report_of
 
 
 def run(library):
-    Path("console.log").write_bytes(run_peer("real_runs.py", library))
+    Path("console.log").write_bytes(run_peer("real_runs.py", library, prefix=without_network()))
     return json.loads(Path("truth.json").read_text())
 
 
