@@ -18,6 +18,8 @@ os.environ.update(
     HF_HUB_DISABLE_TELEMETRY="1",
     COLUMNS="200",
 )
+for name in [name for name in os.environ if name.startswith(("WANDB_", "SLURM_", "STOKER_"))]:
+    del os.environ[name]
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)

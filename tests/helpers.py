@@ -3,6 +3,7 @@ import os
 import shutil
 import subprocess
 import sys
+import textwrap
 import time
 from pathlib import Path
 
@@ -52,6 +53,7 @@ def run_peer(script, *arguments, prefix=(), status=0, **options):
     python = ROOT / ".venv-peer/bin/python"
     need(python.exists(), "needs PyTorch and transformers: run `make peer`")
     command = [*prefix, python, ROOT / "tests/peer" / script, *map(str, arguments)]
+    options["env"] = os.environ | {"PYTHONPATH": str(ROOT / "src")}
     done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, timeout=600, **options)
     assert done.returncode == status, done.stdout.decode(errors="replace")
     return done.stdout
@@ -79,3 +81,17 @@ def train_here(text_file, *overrides):
 
 def notes(report, kind):
     return [placed.note for placed in report.history.notes if placed.note.kind == kind]
+
+
+def script(code, **variables):
+    """A Python process that has imported Stoker as wandb. Its output is piped, and buffered as in a batch job."""
+    environment = os.environ | {"PYTHONUNBUFFERED": ""} | {name: str(value) for name, value in variables.items()}
+    command = [sys.executable, "-c", f"import os, sys, time, stoker as wandb\n{textwrap.dedent(code)}"]
+    return subprocess.Popen(command, env=environment, stdin=-1, stdout=-1, stderr=-1, text=True)
+
+
+def run_script(code, status=0, **variables):
+    process = script(code, **variables)
+    output = process.communicate(timeout=120)
+    assert process.returncode == status, output[1]
+    return output

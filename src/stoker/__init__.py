@@ -1,4 +1,62 @@
-"""Train transformers, record every run in plain files, and explain any run from its log."""
+"""Train transformers, record every run in plain files, and explain any run from its log.
+
+`import stoker as wandb` tracks a script. Names load on first use, so that importing costs nothing.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
-__all__ = ["__version__"]
+
+if TYPE_CHECKING:
+    from stoker.record.query import StoredRun, open_run, runs
+    from stoker.track.api import (
+        AlertLevel,
+        Settings,
+        alert,
+        define_metric,
+        finish,
+        init,
+        log,
+        log_artifact,
+        log_model,
+        login,
+        save,
+        span,
+        use_artifact,
+        util,
+    )
+    from stoker.track.artifact import Artifact
+    from stoker.track.mappings import Recorded
+    from stoker.track.media import Histogram, Image, Table, Video
+    from stoker.track.run import Run
+
+    run: Run | None
+    config: Recorded
+    summary: Recorded
+
+__all__ = [
+    "AlertLevel", "Artifact", "Histogram", "Image", "Run", "Settings", "StoredRun", "Table", "Video", "__version__",
+    "alert", "config", "define_metric", "finish", "init", "log", "log_artifact", "log_model", "login", "open_run",
+    "run", "runs", "save", "span", "summary", "use_artifact", "util",
+]  # fmt: skip
+
+_MODULES = {
+    **dict.fromkeys(("StoredRun", "open_run", "runs"), "record.query"),
+    **dict.fromkeys(("Histogram", "Image", "Table", "Video"), "track.media"),
+    "Artifact": "track.artifact",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name.startswith("_"):
+        raise AttributeError(name)
+    if name not in __all__:
+        return importlib.import_module("stoker.track.lacking").lacking(name, "stoker")
+    module = importlib.import_module(f"stoker.{_MODULES.get(name, 'track.api')}")
+    if name == "run":
+        return module.current()
+    if name in ("config", "summary"):
+        return module.mapping_of_the_run(name)
+    globals()[name] = getattr(module, name)
+    return globals()[name]

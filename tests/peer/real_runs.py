@@ -12,7 +12,7 @@ os.environ.update(MLFLOW_ALLOW_FILE_STORE="true", HF_HUB_OFFLINE="1")
 TRUTH = {step: 1 / step for step in range(1, 700)}
 
 
-def transformers():
+def transformers(callbacks=()):
     import torch
     from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
 
@@ -23,7 +23,7 @@ def transformers():
         "out", max_steps=24, per_device_train_batch_size=4, logging_steps=2, eval_strategy="steps", eval_steps=8,
         save_steps=12, learning_rate=0.01, report_to="tensorboard", use_cpu=True,
     )  # fmt: skip
-    trainer = Trainer(model, settings, train_dataset=data, eval_dataset=data)
+    trainer = Trainer(model, settings, train_dataset=data, eval_dataset=data, callbacks=list(callbacks))
     trainer.train()
     history = trainer.state.log_history
     return {
@@ -32,7 +32,7 @@ def transformers():
     }
 
 
-def lightning():
+def lightning(logger=None):
     import lightning
     import torch
     from lightning.pytorch.callbacks import TQDMProgressBar
@@ -62,9 +62,25 @@ def lightning():
 
     torch.manual_seed(0)
     data, loggers = torch.randn(20, 4), [CSVLogger("csv"), TensorBoardLogger("events")]
-    trainer = lightning.Trainer(max_epochs=3, logger=loggers, log_every_n_steps=1, callbacks=[TQDMProgressBar()])
+    trainer = lightning.Trainer(
+        max_epochs=3, logger=logger or loggers, log_every_n_steps=1, callbacks=[TQDMProgressBar()]
+    )
     trainer.fit(Model(), torch.utils.data.DataLoader(data, 4), torch.utils.data.DataLoader(data, 20))
     return truth
+
+
+def transformers_with_stoker():
+    from stoker.integrations.huggingface import StokerCallback
+
+    return transformers([StokerCallback(id="tracked")])
+
+
+def lightning_with_stoker():
+    from stoker.integrations.lightning import StokerLogger
+
+    logger = StokerLogger(id="tracked")
+    logger.log_hyperparams({"max_steps": 24})
+    return lightning(logger)
 
 
 def wandb():

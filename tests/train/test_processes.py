@@ -54,7 +54,7 @@ def test_after_kill_9_the_losses_are_bitwise_those_of_an_unbroken_run(start, sto
             time.sleep(rng.uniform(0, 0.05))
         os.killpg(process.pid, signal.SIGKILL)
         assert process.wait() == -signal.SIGKILL
-    assert stoker_json("ls")[0]["state"] == "interrupted"
+    assert stoker_json("ls")[0]["state"] == "dead"
     report = strict_loads(start(*settings).communicate()[0])
     assert start(*settings, "run.id=whole").communicate()[0]
     assert losses(store, "r") == losses(store, "whole")

@@ -11,6 +11,7 @@ from stoker.doctor.roles import find_roles, seconds_a_unit
 from stoker.record.history import NO_RANK, Floats, History, Line, Series, line_of, source_and_line, source_of
 from stoker.record.meaning import LOSS_KEY_SETTING, is_eval, words
 
+_RANKS_RUN_ON_S = 30  # until a launcher ends them, other ranks may log on
 _GAUGES = ("lr", "samples_per_s", "tokens_per_s")  # a framework may stamp these where the script prints its loss bare
 _FINISHED = re.compile(
     r"(?i)train(?:ing)?(?: run| job| loop)?(?: is| has| was)?(?: successfully)? (?:finished|completed?|done"
@@ -52,6 +53,8 @@ class Case:
         self.series = {key: one.without_rank_repeats() for key, one in history.series.items()}
         self.roles = find_roles(self.series, history.config.get(LOSS_KEY_SETTING))
         self.last_attempt = history.attempts[-1].number if history.attempts else 1
+        # Stoker's trainer times its steps. For any other run, the times of its readings have to do.
+        self.timed_itself = any(span.category == "steps" for attempt in history.attempts for span in attempt.spans)
 
     def role(self, name: str) -> Series | None:
         return self.series[key] if (key := self.roles[name]) else None
@@ -82,7 +85,7 @@ class Case:
             pace = Pace(logged, strides(logged), from_stamps=False)
             if np.nanmedian(pace.strides) == 1 and not np.isfinite(logged.times).any():
                 return pace
-            if not self.history.from_log:
+            if self.timed_itself:
                 return pace
         if (clock := self.clock) is not None and np.isfinite(clock.steps).any():
             gaps = strides(clock)
@@ -118,7 +121,8 @@ class Case:
     def _last_readings(self) -> dict[tuple[int, int], Series]:
         """By file and attempt, the last few readings that show progress."""
         found: dict[tuple[int, int], Series] = {}
-        for series in (self.series.get("progress"), self.progress):
+        of_all_ranks = self.history.series.get(self.roles["train_loss"] or "")
+        for series in (self.series.get("progress"), of_all_ranks or self.progress):
             for rows in series.by_attempt() if series is not None else ():
                 part = series[rows][-20_000:]  # type: ignore[index]
                 for source in np.unique(source_of(part.places)).tolist():
@@ -141,13 +145,17 @@ class Case:
         others = [one for (_, attempt), one in self._last_readings.items() if attempt == line.attempt]
         if line.time is None or not others:
             return 0, 0
-        count = max(int(((one.times > line.time) & (one.times < line.time + 1e7)).sum()) for one in others)
+        same_rank = [one for one in others if line.rank in one.ranks[-1:]]
+        after = line.time + (0 if same_rank else _RANKS_RUN_ON_S)
+        count = max(int(((one.times > after) & (one.times < after + 1e7)).sum()) for one in same_rank or others)
         return count, 1000 * count
 
     @cached_property
     def finished(self) -> bool:
         if self.history.attempts and self.history.attempts[-1].outcome == "finished":
             return True
+        if not self.history.from_log:
+            return False
         totals = [one for key, one in self.series.items() if words(key)[-2:] == ("train", "runtime")]
         if any(one.attempts[-1] == self.last_attempt for one in totals):  # Hugging Face's closing summary
             return True
@@ -156,7 +164,7 @@ class Case:
             for line in self.history.lines[-2000:]
             if line.attempt == self.last_attempt and _FINISHED.search(line.text)
         )
-        return self.history.from_log and any(not self.went_on_after(line)[0] for line in said)
+        return any(not self.went_on_after(line)[0] for line in said)
 
     def position(self, series: Series, row: int) -> str:
         """Where in the run a reading stands, as in "at step 40"."""
@@ -173,6 +181,7 @@ class Case:
             return ""
         own = series.attempts == line.attempt
         near = own & (source_of(series.places) == line.place >> 50)
+        own &= ~(series.times > (line.time or np.inf) + 1) | self.history.from_log
         before = np.flatnonzero(near & (series.places <= line.place) if near.any() else own)
         if not len(before):
             return " before its first reading"

@@ -1,4 +1,4 @@
-"""The time ledger of a run that is known only from its log."""
+"""The time ledger of a run that is known only from its log or its readings."""
 
 import re
 
@@ -76,9 +76,25 @@ def _add_edges(case: Case, seconds: Seconds) -> None:
             seconds["startup"] += lead - first if attempt.start is not None else 0
 
 
+def _put_in_spans(case: Case, seconds: Seconds) -> None:
+    """What a script timed with `stoker.span` replaces the estimate, and comes out of where that had put it."""
+    measured: Seconds = {}
+    clock = case.clock
+    first, last = (clock.values[0], clock.values[-1]) if clock is not None else (np.inf, np.inf)
+    for span in (span for attempt in case.history.attempts for span in attempt.spans):
+        measured[span.category] = measured.get(span.category, 0) + span.seconds
+        left, ended = span.seconds, span.time or 0
+        pools: tuple[Category, ...] = ("startup", "steps") if ended <= first else (span.category, "other", "steps")
+        for pool in pools if ended <= last else ():
+            taken = min(seconds[pool], left)
+            seconds[pool], left = seconds[pool] - taken, left - taken
+    seconds.update({category: seconds[category] + spent for category, spent in measured.items()})
+
+
 def log_ledger(case: Case) -> Ledger | None:
     seconds = _stepping(case)
     _add_edges(case, seconds)
+    _put_in_spans(case, seconds)
     for key, series in case.series.items():  # Hugging Face's trainer times its evaluations
         if is_eval(key) and words(key)[-1:] == ("runtime",) and len(words(key)) == 2 and not seconds["eval"]:
             seconds["eval"] = float(np.nansum(series.values))

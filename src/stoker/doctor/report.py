@@ -108,6 +108,6 @@ def diagnose(history: History) -> Report:
         warnings.simplefilter("ignore", RuntimeWarning)
         case = Case(history)
         outcome, cause, findings = judge(case)
-        ledger = log_ledger(case) if history.from_log else measured_ledger(history)
+        ledger = measured_ledger(history) if case.timed_itself else log_ledger(case)
         roles = {role: key for role, key in case.roles.items() if key or role.endswith("_loss")}
         return Report(history, outcome, cause, findings, case.series, roles, throughput(case), ledger)

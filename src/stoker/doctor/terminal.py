@@ -14,6 +14,7 @@ from stoker.doctor import chart
 from stoker.doctor.finding import Finding
 from stoker.doctor.ledger import Ledger
 from stoker.doctor.report import Report, summary
+from stoker.record.loading import VANISHED
 
 OUTCOME_STYLES = {"finished": "green", "running": "cyan", "failed": "red", "interrupted": "yellow", "unknown": "none"}
 _SEVERITY_STYLES = {"error": "bold red", "warning": "bold yellow", "info": "bold"}
@@ -30,11 +31,13 @@ def plain_table(*headers: str, left: int = 1) -> Table:
     """A table whose first `left` columns hold text, and the rest numbers."""
     table = Table(box=None, pad_edge=False, header_style="dim", show_header=any(headers))
     for index, header in enumerate(headers):
-        table.add_column(header, justify="left" if index < left else "right", overflow="fold")
+        table.add_column(plain(header), justify="left" if index < left else "right", overflow="fold")
     return table
 
 
 def outcome_in_words(report: Report) -> str:
+    if report.history.attempts and report.history.attempts[-1].reason == VANISHED:
+        return "dead"
     return "the log stops" if report.outcome == "unknown" else report.outcome
 
 

@@ -33,8 +33,8 @@ def _steady(case: Case, rates: Series) -> float | None:
     if not warm.any():
         return None
     values = rates.values[warm]
-    # A recorded run's rates leave compiling out. A log's do not, so there the median stands for the steady state.
-    return float(np.median(values) if case.history.from_log else 1 / np.mean(1 / values))
+    # The trainer's rates leave compiling out. Others may not, so there the median stands for the steady state.
+    return float(1 / np.mean(1 / values) if case.timed_itself else np.median(values))
 
 
 def steps_per_second(case: Case) -> float | None:
@@ -46,7 +46,7 @@ def steps_per_second(case: Case) -> float | None:
 
 
 def throughput(case: Case) -> dict[str, float | None]:
-    speed = steps_per_second(case) if case.history.from_log else None
+    speed = None if case.timed_itself else steps_per_second(case)
     found: dict[str, float | None] = {}
     for unit in ("tokens", "samples"):
         role, rate = f"{unit}_per_s", None

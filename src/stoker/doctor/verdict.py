@@ -6,7 +6,7 @@ from stoker.common.units import counted, duration
 from stoker.doctor.case import Case
 from stoker.doctor.finding import Finding
 from stoker.doctor.log_ledger import unsaved_work
-from stoker.doctor.rules import curves, death, errors, notes, ruin, speed
+from stoker.doctor.rules import curves, death, errors, notes, process, ruin, speed
 from stoker.record.events import Outcome
 
 Rule = Callable[[Case], Iterator[Finding]]
@@ -73,6 +73,9 @@ def judge(case: Case) -> tuple[Outcome, Finding | None, list[Finding]]:
     """The outcome, the cause, and all findings with the cause first."""
     deaths = list(death.deaths(case))
     ruins, remarks = ([finding for rule in rules for finding in rule(case)] for rules in (RUINS, REMARKS))
+    if not any(finding.severity == "error" for finding in deaths):
+        noted = any(finding.severity == "error" for finding in notes.noted(case))
+        deaths += [*process.stuck(case), *(() if noted else process.wordless_ending(case))]
     ending, ruined = (next((f for f in found if f.severity == "error"), None) for found in (deaths, ruins))
     cause = _cause(ending, ruined, remarks)
     if ending and case.history.from_log and (unsaved := unsaved_work(case)):

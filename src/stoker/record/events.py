@@ -32,6 +32,8 @@ class Start(Event, tag="start"):
     pid: int
     command: list[str] = []
     stoker: str = ""
+    job: str = ""  # the same for all ranks of a job, and after a requeue
+    launch: str = ""  # the same for the ranks that were started together
 
 
 class Config(Event, tag="config"):
@@ -69,12 +71,51 @@ class Console(Event, tag="console"):
 
 
 class Heartbeat(Event, tag="heartbeat"):
-    pass
+    idle_s: float = 0.0  # since the process last logged or printed; 0 until it has logged a reading
+    longest_idle_s: float = 0.0  # of the pauses that have ended
+
+
+class Facts(Event, tag="facts"):
+    """`summary` values that were set by hand, the `environment`, or a `metric`'s definition by its name."""
+
+    topic: Literal["summary", "environment", "metric"]
+    values: dict[str, Any]
+
+
+class System(Event, tag="system"):
+    """The load of this process's host."""
+
+    values: dict[str, float]
+    step: int | None = None
+
+
+class Media(Event, tag="media"):
+    """A logged value that is no number: an image, video or table in a file of the run, or a histogram or text here."""
+
+    key: str
+    kind: Literal["image", "video", "table", "histogram", "text"]
+    step: int | None = None
+    file: str | None = None
+    details: dict[str, Any] = {}
+
+
+class File(Event, tag="file"):
+    """A file that was saved into the run's `files` folder."""
+
+    name: str
+    size: int
+
+
+class Lineage(Event, tag="artifact"):
+    role: Literal["made", "used"]
+    artifact: str  # PROJECT/NAME:vN
+    step: int | None = None
 
 
 class Exit(Event, tag="exit"):
     outcome: Outcome
     reason: str = ""
+    status: int | None = None  # the exit status where it is known; minus the signal that killed the process
 
 
-AnyEvent = Start | Config | Metrics | Span | Note | Console | Heartbeat | Exit
+AnyEvent = Start | Config | Metrics | Span | Note | Console | Heartbeat | Facts | System | Media | File | Lineage | Exit

@@ -1,5 +1,6 @@
 """Append events to a file, and read them back."""
 
+import contextlib
 import itertools
 import os
 from collections.abc import Iterable, Iterator
@@ -12,6 +13,7 @@ from stoker.record.events import FORMAT, AnyEvent, Event
 
 MAX_LINE_BYTES = 16 << 20
 
+_close = os.close
 _encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder(AnyEvent).decode
 
@@ -28,13 +30,17 @@ def encode_line(event: Event) -> bytes:
 class EventWriter:
     """One unbuffered write an event, so a killed process loses nothing that it had logged."""
 
+    _FLAGS = os.O_RDWR | os.O_CREAT | os.O_APPEND
+
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        self._descriptor = os.open(path, self._FLAGS, 0o666)
         self._torn = False
 
     def write(self, event: Event) -> None:
-        line = encode_line(event)
+        self.write_line(encode_line(event))
+
+    def write_line(self, line: bytes) -> None:
         if self._torn:  # end the half-written line, so that it spoils no other
             line = b"\n" + line
         written = os.write(self._descriptor, line)
@@ -42,11 +48,38 @@ class EventWriter:
         if self._torn:
             raise OSError(f"only part of an event fitted on the disk of {self.path}")
 
+    def is_in_place(self) -> bool:
+        try:
+            return os.path.samestat(os.fstat(self._descriptor), self.path.stat())
+        except OSError:
+            return False
+
+    def reopen(self) -> None:
+        """After the file was deleted or its disk remounted. What the old descriptor still reaches is copied over."""
+        old, fresh = os.dup(self._descriptor), os.open(self.path, self._FLAGS, 0o666)
+        try:
+            copied = self._copy(old, fresh, 0) if not os.fstat(fresh).st_size else None
+            os.dup2(fresh, self._descriptor, inheritable=False)  # other threads go on writing to the same number
+            if copied is not None:
+                self._copy(old, fresh, copied)
+        finally:
+            os.close(old)
+            os.close(fresh)
+
+    @staticmethod
+    def _copy(source: int, target: int, offset: int) -> int:
+        with contextlib.suppress(OSError):
+            while chunk := os.pread(source, 1 << 20, offset):
+                offset += os.write(target, chunk)
+        return offset
+
     def sync(self) -> None:
         os.fsync(self._descriptor)
 
-    def close(self) -> None:
-        os.close(self._descriptor)
+    def __del__(self) -> None:
+        """Not closed sooner: a thread that logs late must not write to a number that another file has taken."""
+        if hasattr(self, "_descriptor"):
+            _close(self._descriptor)
 
 
 def append_events(path: Path, events: Iterable[Event]) -> None:
@@ -73,7 +106,9 @@ class _Versioned(msgspec.Struct):
 class EventReader:
     """Reads whole lines from where the last poll stopped. It holds no file open between polls."""
 
-    def __init__(self, path: Path, offset: int = 0) -> None:
+    def __init__(self, path: Path, offset: int = 0, only: tuple[bytes, ...] = (b"",)) -> None:
+        """Lines that begin with none of `only` are passed over unparsed."""
+        self._only = only
         self.path = path
         self.offset = offset
         self.line = 0
@@ -96,12 +131,19 @@ class EventReader:
                     self._check_format(raw)
                 self.offset += size
                 self.line += 1
+                if not raw.startswith(self._only):
+                    continue
                 try:
                     event = _decode(raw)
                 except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
                     self.damaged += bool(raw.strip())
                 else:
                     yield event
+
+    def poll_in_parts(self) -> Iterator[AnyEvent]:
+        """For reading thousands of files side by side: between events, the file is not held open."""
+        while part := list(itertools.islice(self.poll(), 200)):
+            yield from part
 
     def _check_format(self, first_line: bytes) -> None:
         try:

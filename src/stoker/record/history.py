@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.record.events import Note, Outcome, Span
+from stoker.record.events import File, Lineage, Media, Note, Outcome, Span
 
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
@@ -115,6 +115,8 @@ class Attempt:
     end: float | None = None
     outcome: Outcome = "unknown"
     reason: str = ""
+    status: int | None = None
+    hung_s: float | None = None  # for how long it has been stuck, if it runs and is
     spans: list[Span] = field(default_factory=list)  # of its lowest rank, since ranks run side by side
 
 
@@ -134,6 +136,9 @@ class History:
     notes: list[PlacedNote] = field(default_factory=list)
     lines: list[Line] = field(default_factory=list)
     config: dict[str, Any] = field(default_factory=dict)
+    facts: dict[str, dict[str, Any]] = field(default_factory=dict)  # by topic
+    system: dict[str, Series] = field(default_factory=dict)
+    attachments: list[Media | File | Lineage] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)  # what could not be read, in words
     quote: Callable[[Iterable[int]], dict[int, str]] = lambda places: {}  # the text at each of these places
     from_log: bool = False  # read from somebody's log, not recorded as it ran

@@ -1,6 +1,7 @@
 """Read a run's folder into a history."""
 
 import math
+import re
 from array import array
 from collections import defaultdict
 from collections.abc import Iterable
@@ -9,12 +10,35 @@ from pathlib import Path
 import numpy as np
 
 from stoker.common.units import counted
-from stoker.record.events import Config, Console, Exit, Metrics, Note, Origin, Span, Start
+from stoker.record.events import (
+    Config,
+    Console,
+    Exit,
+    Facts,
+    File,
+    Lineage,
+    Media,
+    Metrics,
+    Note,
+    Origin,
+    Outcome,
+    Span,
+    Start,
+    System,
+)
 from stoker.record.files import EventReader
 from stoker.record.history import NO_RANK, Attempt, History, Line, PlacedNote, Series, place, source_and_line
 from stoker.record.keeper import LineKeeper, Notable
 from stoker.record.liveness import attempt_state
 from stoker.record.store import RunFolder
+
+VANISHED = "its process vanished"
+_RANK_TAG = re.compile(r"\[(?:rank|default)(\d{1,6})\]:")
+
+
+def rank_of_line(text: str, otherwise: int | None) -> int | None:
+    """A launcher's output holds the lines of many ranks, which PyTorch tags."""
+    return int(tag[1]) if (tag := _RANK_TAG.match(text)) else otherwise
 
 
 def origin_place(origin: Origin) -> int:
@@ -56,7 +80,8 @@ class _Loader:
         )
         self.moments = array("d")  # step and time of each metrics event
         self.wheres = array("q")  # and its attempt, rank and place
-        self.readings: dict[str, array[float]] = defaultdict(lambda: array("d"))  # pairs of row and value
+        self.alone = True
+        self.readings: dict[tuple[bool, str], array[float]] = defaultdict(lambda: array("d"))  # pairs of row and value
 
     def read(self, file: Path, attempt: Attempt, file_rank: int, leads: bool) -> None:
         history, reader, source = self.history, EventReader(file), len(self.history.sources)
@@ -70,22 +95,27 @@ class _Loader:
             origin = event.origin if isinstance(event, Metrics | Console) else None
             where, rank = (origin_place(origin), origin.rank) if origin else (place(source, reader.line), file_rank)
             match event:
-                case Metrics():
+                case Metrics() | System():
                     row = len(self.moments) // 2
                     self.moments.extend(math.nan if part is None else part for part in (event.step, event.time))
                     self.wheres.extend((attempt.number, NO_RANK if rank is None else rank, where))
                     for key, value in event.values.items():
-                        self.readings[key].extend((row, float(value)))
+                        self.readings[isinstance(event, System), key].extend((row, float(value)))
                 case Span() if leads:
                     attempt.spans.append(event)
                 case Console() if not event.sample and self.notable(event.text):
-                    self.keeper.add(Line(event.text, where, event.time, rank, attempt.number))
+                    speaker = rank if origin else rank_of_line(event.text, None if self.alone else rank)
+                    self.keeper.add(Line(event.text, where, event.time, speaker, attempt.number))
                 case Note():
                     history.notes.append(PlacedNote(event, where, file_rank, attempt.number))
-                case Config() if leads:
-                    history.config.update(event.values)
-                case Exit():
-                    attempt.reason = attempt.reason or event.reason
+                case Config() if leads or not history.from_log:
+                    history.config |= event.values if leads else event.values | history.config
+                case Facts() if leads or event.topic != "environment":
+                    history.facts.setdefault(event.topic, {}).update(event.values)
+                case Media() | File() | Lineage():
+                    history.attachments.append(event)
+                case Exit() if event.outcome != "finished" and not attempt.status:
+                    attempt.reason, attempt.status = event.reason or attempt.reason, event.status
         if reader.damaged:
             history.skipped.append(f"{counted(reader.damaged, 'damaged line')} in {name}")
 
@@ -106,13 +136,18 @@ class _Loader:
     def load(self) -> History:
         history = self.history
         for folder in self.run.attempts():
-            attempt = Attempt(folder.number, outcome=attempt_state(folder))
+            state, idle = attempt_state(folder)
+            outcome: Outcome = "running" if state == "hung" else "interrupted" if state == "dead" else state
+            attempt = Attempt(folder.number, outcome=outcome, hung_s=idle or None)
+            attempt.reason = VANISHED if state == "dead" else ""
+            self.alone = len(folder.ranks()) == 1
             history.attempts.append(attempt)
             for index, rank in enumerate(folder.ranks()):
                 for file in (folder.events_file(rank), folder.console_file(rank)):
                     if file.exists():
                         self.read(file, attempt, rank, leads=index == 0)
-        history.series = {key: self.series(pairs) for key, pairs in self.readings.items()}
+        for (of_system, key), pairs in self.readings.items():
+            (history.system if of_system else history.series)[key] = self.series(pairs)
         history.lines = self.keeper.lines()
         history.skipped += self.keeper.losses()
         return history

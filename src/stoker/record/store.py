@@ -29,6 +29,10 @@ class RunInfo(msgspec.Struct):
     created: float = msgspec.field(default_factory=time.time)
     format: int = FORMAT
     sources: list[str] = []  # the files of an imported run
+    entity: str | None = None
+    job_type: str | None = None
+    notes: str | None = None
+    forked_from: str | None = None  # PROJECT/ID?_step=N
 
 
 def new_run_id() -> str:

@@ -19,7 +19,18 @@ def _flush() -> None:
             stream.flush()
 
 
-def _channel_like(descriptor: int) -> tuple[int, int]:
+def _write_each_line_at_once() -> None:
+    """Into a file or pipe, Python and C hold lines back, and a killed process would take them with it."""
+    with contextlib.suppress(OSError, ValueError, AttributeError):
+        sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    with contextlib.suppress(OSError, ValueError, ImportError):
+        import ctypes
+
+        libc = ctypes.CDLL(None)
+        libc.setlinebuf(ctypes.c_void_p.in_dll(libc, "__stdoutp" if sys.platform == "darwin" else "stdout"))
+
+
+def channel_like(descriptor: int) -> tuple[int, int]:
     """A pipe, or in place of a terminal a pseudo-terminal, so that colours and progress bars still work."""
     if not os.isatty(descriptor):
         return os.pipe()
@@ -34,7 +45,8 @@ class ConsoleCapture:
 
     def __init__(self, file: Path) -> None:
         _flush()
-        channels = {descriptor: _channel_like(descriptor) for descriptor in (1, 2)}
+        _write_each_line_at_once()
+        channels = {descriptor: channel_like(descriptor) for descriptor in (1, 2)}
         read_ends = [read_end for read_end, _ in channels.values()]
         # The relay inherits this mask: signals that ask the job to stop must leave it running.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, relay.JOB_SIGNALS)

@@ -6,17 +6,19 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
 
 from stoker import __version__
 from stoker.common.safetext import strict, strict_number
 from stoker.record.events import FORMAT, Config, Event, Exit, Heartbeat, Metrics, Note, Outcome, Start
-from stoker.record.files import EventWriter
+from stoker.record.files import MAX_LINE_BYTES, EventWriter, encode_line
 from stoker.record.liveness import HEARTBEAT_S, claim_attempt, process_start_time
-from stoker.record.store import RunFolder
+from stoker.record.store import AttemptFolder, RunFolder
+from stoker.track.redaction import Redactor
 
 FINISH_WAIT_S = 5.0
+_MAX_STARTUP_S = 900  # a process that is older, such as a notebook's, was not started for this run
 
 
 def warn(message: str) -> None:
@@ -24,49 +26,97 @@ def warn(message: str) -> None:
         print(f"stoker: {message}", file=sys.stderr, flush=True)
 
 
+def start_event(command: Sequence[str], first_in_process: bool = True, job: str = "", launch: str = "") -> Start:
+    now, began = time.time(), process_start_time(os.getpid()) if first_in_process else None
+    began = began if began and now - began < _MAX_STARTUP_S else now
+    return Start(
+        began, FORMAT, socket.gethostname(), os.getpid(), Redactor().command(command), __version__, job, launch
+    )
+
+
 class Recorder:
-    def __init__(self, run: RunFolder) -> None:
-        self.run = run
-        self.started = process_start_time(os.getpid()) or time.time()
-        start = Start(self.started, FORMAT, socket.gethostname(), os.getpid(), sys.argv, __version__)
-        self.attempt = claim_attempt(run, start)
+    """A guest adds to the file of a process that is recording already, and leaves heartbeats and the ending to it."""
+
+    def __init__(self, run: RunFolder, attempt: AttemptFolder, rank: int, start: Start, guest: bool = False) -> None:
+        self.run, self.attempt, self.rank, self.guest = run, attempt, rank, guest
+        self.started = start.time or time.time()
+        self.step: int | None = None  # of the last reading
+        self.last_reading = 0.0  # and its time
         self.lost_events = 0
-        self._writer = EventWriter(self.attempt.events_file(0))
+        self._info = run.info()
+        self._writer = EventWriter(attempt.events_file(rank))
         self._finished = threading.Event()
-        self._keeper = threading.Thread(target=self._beat_and_sync, name="stoker-heartbeat", daemon=True)
+        self._keeper = threading.Thread(target=self._keep, name="stoker-heartbeat", daemon=True)
         self._keeper.start()
 
+    @classmethod
+    def alone(cls, run: RunFolder) -> Self:
+        """For the only process of the run's next attempt."""
+        start = start_event(sys.argv)
+        return cls(run, claim_attempt(run, start), 0, start)
+
     def write(self, event: Event) -> None:
+        self.write_line(encode_line(event))
+
+    def write_line(self, line: bytes) -> None:
         try:
-            self._writer.write(event)
+            if len(line) > MAX_LINE_BYTES:
+                raise OSError(f"an event may have {MAX_LINE_BYTES >> 20} MiB")
+            self._writer.write_line(line)
         except OSError as error:
             self.lost_events += 1
             if self.lost_events == 1:
                 warn(f"cannot write the run's record ({error}). The run goes on, and so will the record when it can.")
 
-    def metrics(self, values: Mapping[str, float], step: int | None) -> None:
+    def metrics(self, values: Mapping[str, float], step: int | None, when: float | None = None) -> None:
         numbers: dict[str, Any] = {key: strict_number(float(value)) for key, value in values.items()}
-        self.write(Metrics(time.time(), numbers, step))
+        self.step, self.last_reading = self.step if step is None else step, when or time.time()
+        self.write(Metrics(self.last_reading, numbers, step))
 
     def config(self, values: dict[str, Any]) -> None:
-        self.write(Config(time.time(), strict(values)))
+        self.write(Config(time.time(), Redactor().value(strict(values))))
 
     def note(self, kind: str, text: str, step: int | None = None, count: int = 1) -> None:
         self.write(Note(time.time(), kind, text, step, count))
 
-    def finish(self, outcome: Outcome, reason: str = "") -> None:
-        if self.lost_events:
-            self.note("lost-events", "Events could not be written to the record.", count=self.lost_events)
-        self.write(Exit(time.time(), outcome, reason))
-        self._finished.set()
+    def finish(self, outcome: Outcome, reason: str = "", status: int | None = None) -> None:
+        self._ending = Exit(time.time(), outcome, Redactor().text(reason), status)
+        self._finished.set()  # the keeper writes the ending, so that a stalled disk cannot hold the caller up
         self._keeper.join(FINISH_WAIT_S)
+        if self.lost_events:
+            warn(f"{self.lost_events:,} events could not be written to the run's record.")
 
-    def _beat_and_sync(self) -> None:
-        finished = False
+    def _restore(self) -> None:
+        if not self._writer.is_in_place():
+            self.attempt.path.mkdir(parents=True, exist_ok=True)
+            if not (self.run.path / "run.json").exists():
+                self.run.write_info(self._info)
+                warn(f"the run's folder vanished, and was made again: {self.run.path}")
+            self._writer.reopen()
+
+    def _last_activity(self) -> float:
+        try:
+            return max(self.last_reading, self.attempt.console_file(self.rank).stat().st_mtime)
+        except OSError:
+            return self.last_reading
+
+    def _keep(self) -> None:
+        finished, active, longest = False, 0.0, 0.0
         while not finished:
             finished = self._finished.wait(HEARTBEAT_S)
-            if not finished:
-                self.write(Heartbeat(time.time()))
             with contextlib.suppress(OSError):  # a disk that fails here fails the next write, which is reported
+                self._restore()
+            if self.last_reading:
+                latest = self._last_activity()
+                longest, active = max(longest, latest - (active or latest)), latest
+            if finished and self.lost_events:
+                self.note("lost-events", "Events could not be written to the record.", count=self.lost_events)
+            if not self.guest:
+                now = time.time()
+                self.write(
+                    self._ending
+                    if finished
+                    else Heartbeat(now, round(max(0, now - (active or now)), 2), round(longest, 2))
+                )
+            with contextlib.suppress(OSError):
                 self._writer.sync()
-        self._writer.close()

@@ -12,6 +12,7 @@ import signal
 import sys
 import termios
 import time
+from collections.abc import Callable
 
 JOB_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
 MAX_LINE_BYTES = 1 << 20
@@ -48,29 +49,61 @@ class _Stream:
                 data = data[os.write(self.destination, data) :]
 
 
-def main(file: str, stdout_pipe: int, stderr_pipe: int) -> None:
-    streams = {stdout_pipe: _Stream("stdout", 1), stderr_pipe: _Stream("stderr", 2)}
+class _Record:
+    def __init__(self, file: str) -> None:
+        self._file, self._torn = file, False
+        self._descriptor: int | None = None
 
-    def resize(*_: object) -> None:
-        for pipe, stream in streams.items():
-            copy_window_size(stream.destination, pipe)
+    def write(self, events: bytes) -> None:
+        try:
+            if self._descriptor is None or not os.fstat(self._descriptor).st_nlink:
+                self._close()
+                self._descriptor = os.open(self._file, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+            events = b"\n" * self._torn + events
+            self._torn = os.write(self._descriptor, events) < len(events)
+        except OSError:  # the recorder reports a failing disk. The next line tries it afresh
+            self._close()
 
-    signal.signal(signal.SIGWINCH, resize)
-    record, torn = os.open(file, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666), False
+    def _close(self) -> None:
+        descriptor, self._descriptor = self._descriptor, None
+        if descriptor is not None:
+            with contextlib.suppress(OSError):
+                os.close(descriptor)
+
+
+def pass_and_record(
+    file: str,
+    stdout_pipe: int,
+    stderr_pipe: int,
+    on_data: Callable[[str, bytes], None] = lambda stream, data: None,
+    enough: Callable[[bool], bool] = lambda idle: False,
+) -> None:
+    """Runs until every writer has closed both pipes, or until `enough`, which is told whether they are idle."""
+    streams, record = {stdout_pipe: _Stream("stdout", 1), stderr_pipe: _Stream("stderr", 2)}, _Record(file)
     while streams:
-        for pipe in select.select(list(streams), [], [])[0]:
+        ready = select.select(list(streams), [], [], 1.0)[0]
+        ending = enough(not ready)
+        for pipe in list(streams) if ending else ready:
             try:
-                data = os.read(pipe, 1 << 16)
+                data = b"" if ending else os.read(pipe, 1 << 16)
             except OSError:  # how a pseudo-terminal says that its last writer is gone
                 data = b""
             stream = streams[pipe] if data else streams.pop(pipe)
             event = {"event": "console", "time": time.time(), "stream": stream.name}
             texts = (line.decode(errors="replace") for line in stream.lines(data))
             if events := "".join(json.dumps(event | {"text": text}) + "\n" for text in texts).encode():
-                events = b"\n" * torn + events
-                with contextlib.suppress(OSError):  # the recorder reports a failing disk
-                    torn = os.write(record, events) < len(events)
+                record.write(events)
+            on_data(stream.name, data)
             stream.pass_on(data)
+
+
+def main(file: str, stdout_pipe: int, stderr_pipe: int) -> None:
+    def resize(*_: object) -> None:
+        copy_window_size(1, stdout_pipe)
+        copy_window_size(2, stderr_pipe)
+
+    signal.signal(signal.SIGWINCH, resize)
+    pass_and_record(file, stdout_pipe, stderr_pipe)
 
 
 if __name__ == "__main__":

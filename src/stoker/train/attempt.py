@@ -9,6 +9,7 @@ from stoker.record.events import Outcome
 from stoker.record.store import RunFolder, Store
 from stoker.track.console import ConsoleCapture
 from stoker.track.error_tally import ErrorTally
+from stoker.track.monitor import Monitor
 from stoker.track.recorder import Recorder
 from stoker.train import hardware
 from stoker.train.checkpoints import CheckpointFolder
@@ -62,7 +63,8 @@ def run_attempt(job: Job, store: Store) -> Result:
     outcome: Outcome
     sample = None
     with StopRequest() as stop:
-        recorder = Recorder(run := store.open_run(job.info))
+        recorder = Recorder.alone(run := store.open_run(job.info))
+        monitor = Monitor(recorder)
         watch, capture = Stopwatch(recorder), ConsoleCapture(recorder.attempt.console_file(0))
         step = job.done_steps
         try:
@@ -83,6 +85,7 @@ def run_attempt(job: Job, store: Store) -> Result:
             traceback.print_exc()
             outcome, reason = "failed", f"{type(error).__name__}: {error}"
         capture.close()
+        monitor.stop()
         watch.write(step, everything=True)
         recorder.finish(outcome, reason)
     status = 128 + stop.signal if outcome == "interrupted" and stop.signal else int(outcome != "finished")

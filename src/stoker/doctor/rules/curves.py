@@ -98,7 +98,7 @@ def memory_leak(case: Case) -> Iterator[Finding]:
     for key in memory_keys(case.series):
         memory = of_one_rank(case.series[key])
         memory = memory[memory.by_attempt()[-1]]
-        if len(memory) < 8 or (not case.history.from_log and len(memory) < 1000):
+        if len(memory) < 8 or (case.timed_itself and len(memory) < 1000):
             continue
         levels = block_medians(memory.values, 10)
         rises = np.diff(levels[1:])

@@ -185,7 +185,9 @@ def deaths(case: Case) -> Iterator[Finding]:
         finding = _finding(case, final := _recent(final))
         if attempt != case.last_attempt:
             earlier.setdefault(finding.kind, []).append(finding)
-        elif case.history.from_log or case.history.attempts[-1].outcome != "running":
+        elif (
+            case.history.from_log or case.history.attempts[-1].outcome != "running" or case.history.attempts[-1].hung_s
+        ):
             yield from filter(None, (_hang(case, finding, final), finding))
     for found in earlier.values():
         first = found[0]

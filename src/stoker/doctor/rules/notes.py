@@ -9,14 +9,15 @@ from stoker.doctor.finding import Finding, Severity
 from stoker.record.history import PlacedNote
 
 
-def _caught_errors(notes: list[PlacedNote]) -> Iterator[Finding]:
+def _caught_errors(notes: list[PlacedNote], advice: str) -> Iterator[Finding]:
     totals: dict[str, dict[tuple[int, int], PlacedNote]] = {}
     for placed in notes:  # each process notes its running total
         totals.setdefault(placed.note.text, {})[placed.attempt, placed.rank] = placed
     for text, latest in totals.items():
         count, places = sum(p.note.count for p in latest.values()), [next(iter(latest.values())).place]
-        advice = "Its traceback is in the run's console. Training went on without it."
-        yield Finding("repeated-error", "warning", f"{text} ({counted(count, 'time')}).", advice, places, count=count)
+        yield Finding(
+            "repeated-error", "warning", f"{text.rstrip('.')} ({counted(count, 'time')}).", advice, places, count=count
+        )
 
 
 def noted(case: Case) -> Iterator[Finding]:
@@ -27,7 +28,10 @@ def noted(case: Case) -> Iterator[Finding]:
 
     last = history.attempts[-1] if history.attempts else None
     died = last is not None and last.outcome == "failed"
-    yield from _caught_errors(of_kind("error"))
+    yield from _caught_errors(of_kind("error"), "Its traceback is in the run's console. Training went on without it.")
+    yield from _caught_errors(
+        of_kind("not-recorded") + of_kind("lost-events"), "Training went on, and the record lacks it."
+    )
     if recompiles := of_kind("recompile"):
         summary = f"{counted(len(recompiles), 'recompile')}. {recompiles[0].note.text}"
         places = [placed.place for placed in recompiles[:3]]

@@ -41,8 +41,8 @@ def _periods(pauses: Pauses) -> Iterator[tuple[int, "np.ndarray"]]:
 
 
 def periodic_stalls(case: Case) -> Iterator[Finding]:
-    if not case.history.from_log or (pauses := find_pauses(case)) is None:
-        return  # a recorded run's ledger already says what its pauses were
+    if case.timed_itself or (pauses := find_pauses(case)) is None:
+        return  # the trainer's ledger already says what its pauses were
     for period, rows in sorted(_periods(pauses), key=lambda found: -pauses.seconds[found[1]].sum())[:3]:
         lost = float(pauses.seconds[rows].sum())
         if lost < _MIN_SHARE * pauses.total_s:
@@ -137,7 +137,9 @@ def input_bound(case: Case) -> Iterator[Finding]:
     data, step = case.in_seconds("data_time"), case.in_seconds("step_time")
     spans = [span for attempt in case.history.attempts for span in attempt.spans]
     waited, worked = (sum(span.seconds for span in spans if span.category == name) for name in ("data", "steps"))
-    if waited + worked > 10:
+    if waited and not case.timed_itself and case.clock is not None:
+        worked = max(0, sum(np.ptp(case.clock.values[rows]) for rows in case.clock.by_attempt()) - waited)
+    if worked and waited + worked > 10:
         share, places = waited / (waited + worked), []
     elif data is not None and step is not None and len(data) >= 3 and len(step) >= 3:
         waited, whole = float(np.median(data.values[1:])), float(np.median(step.values[1:]))

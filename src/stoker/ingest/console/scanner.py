@@ -104,7 +104,9 @@ class Scanner:
                 elif len(self._unread) < MAX_UNREAD_SHAPES:
                     self._unread[plan.skeleton] = Unread(count, int(places[row]), lines[row].strip()[:_EXAMPLE_CHARS])
 
-    def _read(self, block: Block) -> None:
+    def feed(self, block: Block) -> None:
+        if block.text.isspace():
+            return
         lines, places = self._lines(block), block.places
         self._planner = self._planner or Planner(self._options, block.text[-100_000:])
         rows = self._planner.rows(lines)
@@ -132,8 +134,7 @@ class Scanner:
     def read(self, texts: Iterable[str], source: int) -> Scan:
         scan = self.scan
         for block in blocks(texts, source, scan.skipped):
-            if not block.text.isspace():
-                self._read(block)
+            self.feed(block)
         scan.lines, scan.unread = self._keeper.lines(), list(self._unread.values())
         scan.skipped += self._keeper.losses()
         return scan

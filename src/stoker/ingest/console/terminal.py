@@ -87,29 +87,37 @@ def _without_effects(text: str) -> str:
     return text
 
 
-def blocks(texts: Iterable[str], source: int, skipped: list[str]) -> Iterator[Block]:
-    line, piece, returns_end_lines = 1, 0, None
-    for raw in _whole_lines(texts, skipped):
-        if returns_end_lines is None:  # as old Macs save. A bar's redraws begin with a return instead
-            returns_end_lines = "\n" not in raw and not raw.startswith("\r")
-        text = _without_effects(raw.replace("\r\n", "\n").replace("\r", "\n") if returns_end_lines else raw)
+class Splitter:
+    """Numbers the lines and redraws of text that comes in pieces, each of which ends where a line or redraw does."""
+
+    def __init__(self, source: int) -> None:
+        self._source, self._line, self._piece = place(source, 0), 1, 0
+
+    def split(self, raw: str) -> Block:
+        text = _without_effects(raw)
         unterminated = not text.endswith(("\n", "\r"))
         text += "\n" * unterminated
         if "\r" in text:
             codes = np.frombuffer(text.encode(errors="replace"), np.uint8)
-            ends_line = codes[(codes == 10) | (codes == 13)] == 10
-            index = np.arange(len(ends_line) + 1)
-            begins_line = np.append(False, ends_line)
-            lines = line + np.cumsum(begins_line)
-            pieces = index - np.maximum.accumulate(np.where(begins_line, index, -piece))
+            begins_line = np.append(False, codes[(codes == 10) | (codes == 13)] == 10)
+            index = np.arange(len(begins_line))
+            lines = self._line + np.cumsum(begins_line)
+            pieces = index - np.maximum.accumulate(np.where(begins_line, index, -self._piece))
             text = text.replace("\r", "\n")
         else:
-            lines = line + np.arange(text.count("\n") + 1)
+            lines = self._line + np.arange(text.count("\n") + 1)
             pieces = np.zeros_like(lines)
-            pieces[0] = piece
-        line, piece = int(lines[-1]), int(pieces[-1])
-        places = place(source, 0) | lines[:-1] << 20 | np.minimum(pieces[:-1], MAX_PIECE)
-        yield Block(text[:-1], places, unterminated)
+            pieces[0] = self._piece
+        self._line, self._piece = int(lines[-1]), int(pieces[-1])
+        return Block(text[:-1], self._source | lines[:-1] << 20 | np.minimum(pieces[:-1], MAX_PIECE), unterminated)
+
+
+def blocks(texts: Iterable[str], source: int, skipped: list[str]) -> Iterator[Block]:
+    splitter, returns_end_lines = Splitter(source), None
+    for raw in _whole_lines(texts, skipped):
+        if returns_end_lines is None:  # as old Macs save. A bar's redraws begin with a return instead
+            returns_end_lines = "\n" not in raw and not raw.startswith("\r")
+        yield splitter.split(raw.replace("\r\n", "\n").replace("\r", "\n") if returns_end_lines else raw)
 
 
 def quote(found: Iterable[Block], places: Iterable[int]) -> dict[int, str]:

@@ -1,0 +1,46 @@
+"""Commands that change a stored run."""
+
+import os
+import shutil
+
+import click
+import msgspec
+
+from stoker.common.errors import UserError
+from stoker.common.safetext import printable
+from stoker.common.units import counted
+from stoker.record.liveness import is_live, run_state
+from stoker.record.store import Store
+
+
+@click.command()
+@click.argument("run", metavar="RUN")
+@click.argument("tags", metavar="[TAG]...", nargs=-1)
+@click.option("--remove", is_flag=True, help="Take the tags off.")
+def tag(run: str, tags: tuple[str, ...], remove: bool) -> None:
+    """Tag a run, and print its tags."""
+    info = (folder := Store().find(run)).info()
+    changed = [one for one in info.tags if one not in tags] if remove else list(dict.fromkeys([*info.tags, *tags]))
+    if changed != info.tags:
+        folder.write_info(msgspec.structs.replace(info, tags=changed))
+    print(printable(", ".join(changed)))
+
+
+@click.command()
+@click.argument("runs", metavar="RUN...", nargs=-1, required=True)
+@click.option("--yes", "-y", is_flag=True, help="Do not ask.")
+def rm(runs: tuple[str, ...], yes: bool) -> None:
+    """Delete runs, with their checkpoints and files. Artifacts stay."""
+    folders = list(dict.fromkeys(map(Store().find, runs)))
+    if live := next((folder for folder in folders if is_live(run_state(folder))), None):
+        raise UserError(f"Run '{live.info().id}' is still running. Stop it first.")
+    if not yes and not os.isatty(0):
+        raise UserError("Add --yes to delete without being asked.")
+    if yes or click.confirm(f"Delete {counted(len(folders), 'run')} for good?"):
+        for folder in folders:
+            if folder.path.is_symlink():
+                folder.path.unlink()
+            else:
+                (folder.path / "run.json").unlink()  # so that a half-deleted run is not listed
+                shutil.rmtree(folder.path)
+            print(printable(f"Deleted {folder.path}"))

@@ -1,0 +1,1 @@
+"""Stoker as a logger of other trainers. Each module needs its trainer to be installed."""

@@ -1,0 +1,110 @@
+"""Run any command as a tracked run."""
+
+import os
+import shutil
+import signal
+import threading
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from stoker.common.errors import UserError
+from stoker.record.events import Outcome
+from stoker.record.store import RunInfo, Store
+from stoker.track import launcher, relay
+from stoker.track.console import channel_like
+from stoker.track.joining import HOST_VARIABLE, take_seat
+from stoker.track.monitor import Monitor
+from stoker.track.recorder import Recorder, start_event, warn
+
+if TYPE_CHECKING:
+    from stoker.ingest.options import Options
+
+SIGNALS = relay.JOB_SIGNALS | {signal.SIGCHLD, signal.SIGWINCH}
+_READS_AFTER_THE_END = 200  # a process that the command left behind may print for ever
+
+
+def hold_signals() -> None:
+    """Call this before any thread starts, as NumPy's do on import: every thread must leave signals to `_wait`."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+
+
+def _next_signal() -> tuple[int, bool]:
+    """Also whether the terminal sent it, in which case the command has had it too."""
+    if not hasattr(signal, "sigwaitinfo"):
+        return (number := signal.sigwait(SIGNALS)), number == signal.SIGINT and os.isatty(0)
+    info = signal.sigwaitinfo(SIGNALS)
+    return info.si_signo, info.si_pid == 0 and info.si_code > 0 and info.si_signo != signal.SIGHUP
+
+
+def _wait(pid: int, read_ends: dict[int, int]) -> tuple[int, bool]:
+    """The command's status, and whether it was asked to stop."""
+    asked_to_stop = False
+    while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
+        number, from_terminal = _next_signal()
+        if number == signal.SIGWINCH:
+            for descriptor, read_end in read_ends.items():
+                relay.copy_window_size(descriptor, read_end)
+        asked_to_stop |= number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+        if number != signal.SIGCHLD and not from_terminal:
+            os.kill(pid, number)
+    return os.waitstatus_to_exitcode(ended[1]), asked_to_stop
+
+
+def _ending(status: int, asked_to_stop: bool) -> tuple[Outcome, str]:
+    if status == 0:
+        return "finished", ""
+    stopped = asked_to_stop or -status in relay.JOB_SIGNALS
+    name = next((one.name for one in signal.Signals if one == -status), f"signal {-status}")
+    return "interrupted" if stopped else "failed", f"killed by {name}" if status < 0 else f"exit status {status}"
+
+
+def run_command(command: Sequence[str], store: Store, info: RunInfo, options: "Options") -> int:
+    """Gives the status to exit with. `info.id` is empty unless the user chose it."""
+    from stoker.launch.transcriber import Transcriber
+
+    if not shutil.which(command[0]):
+        raise UserError(f"'{command[0]}' is not a command that can be run.")
+    launch = launcher.detect(command, info.project)
+    start = start_event(command, True, launch.job, launch.launch)
+    seat = take_seat(store, info, launch, start, None)
+    recorder = Recorder(seat.run, seat.attempt, seat.rank, start, seat.guest)
+    if seat.rank == 0:
+        warn(f"recording {info.project}/{seat.run.info().id} in {seat.run.path}")
+    if options.loss_key:
+        from stoker.record.meaning import LOSS_KEY_SETTING
+
+        recorder.config({LOSS_KEY_SETTING: options.loss_key})
+    channels = {descriptor: channel_like(descriptor) for descriptor in (1, 2)}
+    environment = {
+        "PYTHONUNBUFFERED": "1",
+        **os.environ,
+        HOST_VARIABLE: str(seat.attempt.path),
+        "STOKER_DIR": str(store.root),
+    }
+    redirections = [(os.POSIX_SPAWN_DUP2, write_end, descriptor) for descriptor, (_, write_end) in channels.items()]
+    try:
+        usual = (signal.SIGPIPE, signal.SIGXFSZ)  # which Python ignores
+        pid = os.posix_spawnp(
+            command[0], list(command), environment, file_actions=redirections, setsigmask=(), setsigdef=usual
+        )
+    except OSError as error:
+        recorder.finish("failed", str(error))
+        raise
+    for _, write_end in channels.values():
+        os.close(write_end)
+    monitor, transcriber = Monitor(recorder, launch.local_rank == 0), Transcriber(recorder, options)
+    ended, reads_left = threading.Event(), iter(range(_READS_AFTER_THE_END))
+
+    def enough(idle: bool) -> bool:
+        return ended.is_set() and (idle or next(reads_left, None) is None)
+
+    read_ends = {descriptor: read_end for descriptor, (read_end, _) in channels.items()}
+    arguments = (str(seat.attempt.console_file(seat.rank)), *read_ends.values(), transcriber.see, enough)
+    (passer := threading.Thread(target=relay.pass_and_record, args=arguments, daemon=True)).start()
+    status, asked_to_stop = _wait(pid, read_ends)
+    ended.set()
+    passer.join()
+    transcriber.close()
+    monitor.stop()
+    recorder.finish(*_ending(status, asked_to_stop), status)
+    return status if status >= 0 else 128 - status

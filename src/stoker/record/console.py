@@ -1,0 +1,41 @@
+"""A run's console lines, with its ranks merged by time."""
+
+import heapq
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from stoker.record.events import Console
+from stoker.record.files import EventReader
+from stoker.record.history import FIRST_DATED_TIME
+from stoker.record.loading import rank_of_line
+from stoker.record.store import RunFolder
+
+
+class ConsoleLine(NamedTuple):
+    text: str
+    time: float | None
+    rank: int | None
+    stream: str
+    attempt: int
+
+
+class ConsoleReader:
+    def __init__(self, run: RunFolder) -> None:
+        self._run = run
+        self._readers: dict[Path, EventReader] = {}
+
+    def _lines(self, file: Path, attempt: int, rank: int) -> Iterator[ConsoleLine]:
+        reader = self._readers.setdefault(file, EventReader(file))
+        for event in reader.poll_in_parts():
+            if isinstance(event, Console):
+                time = event.time if (event.time or 0) > FIRST_DATED_TIME else None
+                speaker = event.origin.rank if event.origin else rank_of_line(event.text, rank)
+                yield ConsoleLine(event.text, time, speaker, event.stream, attempt)
+
+    def poll(self) -> Iterator[ConsoleLine]:
+        """The lines that have come since the last poll."""
+        for attempt in self._run.attempts():
+            files = [(attempt.console_file(rank), rank) for rank in attempt.ranks()]
+            ranks = [self._lines(file, attempt.number, rank) for file, rank in files if file.exists()]
+            yield from heapq.merge(*ranks, key=lambda line: line.time or 0)

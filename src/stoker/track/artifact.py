@@ -1,0 +1,126 @@
+"""An artifact as a script holds it: being filled, or a stored version."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any, Self
+
+from stoker.common.errors import UserError
+from stoker.record.artifacts import Entry, Manifest, Version, add_version, copy_hashing, inner_path, store_object
+from stoker.record.store import Store, folder_name
+from stoker.track.media import Loggable, Table, stored
+from stoker.track.recorder import warn
+from stoker.track.redaction import Redactor
+from stoker.track.values import plain
+
+PathLike = str | os.PathLike[str]
+
+
+def _files_in(folder: Path, name: str | None) -> Iterator[tuple[str, Path]]:
+    for file in sorted(path for path in folder.rglob("*") if path.is_file()):
+        yield Path(name or "", file.relative_to(folder)).as_posix(), file
+
+
+class Artifact:
+    """Files are read when the artifact is logged, and a fault in adding one is reported then."""
+
+    def __init__(
+        self, name: str, type: str, description: str | None = None, metadata: Any = None, **ignored: Any
+    ) -> None:
+        self.name, self.type, self.description, self.metadata = name, type, description, metadata or {}
+        self._files: dict[str, Path] = {}
+        self._references: list[tuple[str, str | None, bool]] = []
+        self._scratch: tempfile.TemporaryDirectory[str] | None = None
+        self._stored: Version | None = None
+
+    @classmethod
+    def of(cls, version: Version) -> Self:
+        manifest = version.manifest()
+        artifact = cls(f"{manifest.name}:v{version.number}", manifest.type, manifest.description, manifest.metadata)
+        artifact._stored = version
+        return artifact
+
+    def add_file(self, local_path: PathLike, name: str | None = None, **ignored: Any) -> None:
+        self._files[name or Path(local_path).name] = Path(local_path).absolute()
+
+    def add_dir(self, local_path: PathLike, name: str | None = None, **ignored: Any) -> None:
+        folder = Path(local_path).absolute()
+        self._files.update(_files_in(folder, name) if folder.is_dir() else {name or folder.name: folder})
+
+    def add_reference(self, uri: PathLike, name: str | None = None, checksum: bool = True, **ignored: Any) -> None:
+        """Records where a file is without copying it. A remote one is not contacted."""
+        self._references.append((os.fspath(uri), name, checksum))
+
+    @contextlib.contextmanager
+    def new_file(self, name: str, mode: str = "w", encoding: str | None = None) -> Iterator[IO[Any]]:
+        self._scratch = self._scratch or tempfile.TemporaryDirectory()
+        self._files[name] = file = Path(self._scratch.name, os.urandom(8).hex())
+        with file.open(mode, encoding=encoding) as stream:
+            yield stream
+
+    def add(self, obj: Loggable, name: str) -> None:
+        self._scratch = self._scratch or tempfile.TemporaryDirectory()
+        media = Path(self._scratch.name, "media")
+        file = media / stored(obj, media)["file"]
+        self._files[f"{name}.{obj.kind}{file.suffix}"] = file
+        if isinstance(obj, Table):
+            self._files.update(pair for pair in _files_in(media, "media") if pair[1].suffix != ".json")
+
+    def _referenced(self) -> Iterator[tuple[str, Entry]]:
+        for uri, name, checksum in self._references:
+            if "://" in uri and not uri.startswith("file://"):
+                yield (
+                    name or uri.partition("?")[0].rstrip("/").rpartition("/")[2],
+                    Entry(reference=Redactor().text(uri)),
+                )
+                continue
+            path = Path(uri.removeprefix("file://")).absolute()
+            for inner, file in _files_in(path, name) if path.is_dir() else [(name or path.name, path)]:
+                found = copy_hashing(file, None) if checksum else Entry(file.stat().st_size)
+                yield inner, Entry(found.size, found.sha256, f"file://{file}")
+
+    def store_in(self, store: Store, project: str, run: str) -> Version:
+        if self._stored is None:
+            entries = {name: store_object(store, file) for name, file in self._files.items()} | dict(self._referenced())
+            checked = {str(inner_path(name)): entry for name, entry in sorted(entries.items())}
+            metadata = Redactor().value(plain(self.metadata))
+            self._stored = add_version(
+                store, Manifest(project, self.name, self.type, checked, self.description, metadata, run)
+            )
+        return self._stored
+
+    def _version(self) -> Version:
+        if self._stored is None:
+            raise UserError(f"The artifact '{self.name}' has not been logged.")
+        return self._stored
+
+    def wait(self, timeout: float | None = None) -> Self:
+        """Logging is done by the time it returns, so there is nothing to wait for."""
+        return self
+
+    @property
+    def version(self) -> str:
+        return f"v{self._version().number}"
+
+    @property
+    def aliases(self) -> list[str]:
+        return self._version().aliases()
+
+    def files(self) -> list[str]:
+        return list(self._version().manifest().entries)
+
+    def logged_by(self) -> str | None:
+        return self._version().manifest().made_by
+
+    def used_by(self) -> list[str]:
+        return self._version().used_by()
+
+    def download(self, root: PathLike | None = None, **ignored: Any) -> str:
+        version = self._version()
+        folder = Path(root or Path("artifacts", f"{folder_name(version.manifest().name)}-{self.version}")).absolute()
+        folder.mkdir(parents=True, exist_ok=True)
+        if remote := version.download(folder):
+            warn(f"{version.reference} refers to remote files, which are not fetched: {', '.join(remote[:3])}")
+        return str(folder)

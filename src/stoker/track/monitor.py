@@ -1,0 +1,95 @@
+"""Records the environment once, and then the host's load at intervals, on a thread of its own."""
+
+import contextlib
+import os
+import shutil
+import threading
+import time
+from collections.abc import Callable
+
+import psutil
+
+from stoker.record.events import Facts, System
+from stoker.track.environment import describe, output_of
+from stoker.track.recorder import Recorder
+
+EVERY_S = float(os.environ.get("STOKER_SYSTEM_EVERY_S") or 15)
+_STOP_WAIT_S = 2.0
+_GPU_FIELDS = {  # nvidia-smi's name, ours, and the factor between them
+    "utilization.gpu": ("percent", 1),
+    "memory.used": ("memory_gb", 2**20 / 1e9),
+    "power.draw": ("power_w", 1),
+    "temperature.gpu": ("celsius", 1),
+    "clocks.sm": ("clock_mhz", 1),
+}
+
+
+def gpu_readings() -> dict[str, float]:
+    """Through nvidia-smi, in a process of its own: a stuck driver then stalls nothing of ours."""
+    table = output_of("nvidia-smi", f"--query-gpu=index,{','.join(_GPU_FIELDS)}", "--format=csv,noheader,nounits")
+    readings = {}
+    for index, *cells in (row.split(", ") for row in (table or "").splitlines()):
+        for (name, factor), cell in zip(_GPU_FIELDS.values(), cells, strict=False):
+            with contextlib.suppress(ValueError):  # [N/A]
+                readings[f"system/gpu{index}/{name}"] = float(cell) * factor
+    return readings
+
+
+def _traffic() -> dict[str, float]:
+    disk, network = psutil.disk_io_counters(), psutil.net_io_counters()
+    found = {"disk_read": disk.read_bytes, "disk_write": disk.write_bytes} if disk else {}
+    return {**found, **({"network_in": network.bytes_recv, "network_out": network.bytes_sent} if network else {})}
+
+
+def _resident_bytes() -> int:
+    """Of this process and all below it."""
+    total, process = 0, psutil.Process()
+    for member in (process, *process.children(recursive=True)):
+        with contextlib.suppress(psutil.Error):
+            total += member.memory_info().rss
+    return total
+
+
+class Monitor:
+    def __init__(self, recorder: Recorder, of_host: bool = True, chore: Callable[[], None] = lambda: None) -> None:
+        """Only one rank of a host need watch it. `chore` is done at each interval too."""
+        self._recorder, self._of_host, self._chore = recorder, of_host, chore
+        self._has_gpus = bool(shutil.which("nvidia-smi"))
+        self._before: tuple[float, dict[str, float]] | None = None
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="stoker-monitor", daemon=True)
+        self._thread.start()
+
+    def _readings(self) -> dict[str, float]:
+        now, traffic, busy = time.monotonic(), _traffic(), psutil.cpu_percent()
+        readings = {
+            "system/memory_percent": psutil.virtual_memory().percent,
+            "system/process_memory_gb": _resident_bytes() / 1e9,
+            "system/disk_free_gb": shutil.disk_usage(self._recorder.run.path).free / 1e9,
+        }
+        if self._before:
+            then, earlier = self._before
+            readings["system/cpu_percent"] = busy
+            readings |= {
+                f"system/{k}_mb_per_s": max(0, v - earlier[k]) / 1e6 / (now - then) for k, v in traffic.items()
+            }
+        self._before = now, traffic
+        return readings | (gpu_readings() if self._has_gpus else {})
+
+    def _run(self) -> None:
+        recorder = self._recorder
+        self._stopped.wait(min(0.5, EVERY_S))  # let the script get going first
+        if self._of_host:
+            with contextlib.suppress(Exception):  # what cannot be measured is left out
+                recorder.write(Facts(time.time(), "environment", describe()))
+        while True:
+            if self._of_host:
+                with contextlib.suppress(Exception):
+                    recorder.write(System(time.time(), self._readings(), recorder.step))
+            if self._stopped.wait(EVERY_S):
+                return
+            self._chore()
+
+    def stop(self) -> None:
+        self._stopped.set()
+        self._thread.join(_STOP_WAIT_S)

@@ -1,0 +1,260 @@
+"""The run that a script logs to, with the methods of wandb's."""
+
+import operator
+import os
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from datetime import timedelta
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+import msgspec
+
+from stoker.record.events import Facts, Lineage, Media, Metrics, Span
+from stoker.record.store import RunInfo, Store
+from stoker.track import media
+from stoker.track.faults import Faults
+from stoker.track.lacking import Lacking, lacking, say_lacking
+from stoker.track.mappings import Recorded
+from stoker.track.redaction import Redactor
+from stoker.track.spans import CATEGORIES, TimedSpan
+from stoker.track.values import flat_items, plain, scalar
+
+if TYPE_CHECKING:
+    from stoker.track.artifact import Artifact, PathLike
+    from stoker.track.session import Session
+
+_encode = msgspec.json.Encoder().encode
+_PLAIN_NUMBERS = {float, int}
+_MAX_TEXT_CHARS = 100_000
+
+
+class _Label:
+    """A field of `run.json` that a script may read and change."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, run: "Run", owner: type) -> Any:
+        value = getattr(run._info, self._name) if run else self
+        return tuple(value) if isinstance(value, list) else value
+
+    def __set__(self, run: "Run", value: Any) -> None:
+        with run._faults.catching(f"the run's {self._name}"):
+            change = {self._name: list(map(str, value)) if self._name == "tags" else str(value)}
+            run._info = msgspec.structs.replace(run._info, **change)
+            if run._recorder:
+                run._recorder.run.write_info(msgspec.structs.replace(run._recorder.run.info(), **change))
+
+
+class Run:
+    """Made by `stoker.init`. Without a session it is disabled: it holds its config and summary, and writes nothing."""
+
+    name, notes, tags, group, job_type, entity = (_Label() for _ in range(6))
+    url = None
+
+    def __init__(self, info: RunInfo, store: Store, session: "Session | None") -> None:
+        self._info, self._store, self._session = info, store, session
+        self._recorder = recorder = session and session.recorder
+        self._faults = session.faults if session else Faults(None)
+        self.id, self.project, self.disabled, self.offline = info.id, info.project, session is None, False
+        self.rank, self.attempt = (recorder.rank, recorder.attempt.number) if recorder else (0, 1)
+        self.resumed, self.start_time = self.attempt > 1, time.time()
+        self.step = self.starting_step = 0
+        self.finished = False
+        self._latest: dict[str, Any] = {}
+        self._alerted: dict[str, float] = {}
+        self._stepping = threading.RLock()
+        self.config = Recorded({}, recorder.config if recorder else bool)  # type: ignore[arg-type]
+        self.summary = Recorded(self._latest, lambda values: self._facts("summary", Redactor().value(values)))
+
+    def _facts(self, topic: Any, values: dict[str, Any]) -> None:
+        if self._recorder:
+            self._recorder.write(Facts(time.time(), topic, values))
+
+    def _after_fork(self) -> None:
+        self._stepping = threading.RLock()  # a thread that held it does not exist here
+
+    @property
+    def path(self) -> str:
+        return f"{self.project}/{self.id}"
+
+    @property
+    def dir(self) -> str:
+        """A folder whose files are kept with the run."""
+        import tempfile
+
+        if not self._recorder:
+            return tempfile.gettempdir()
+        with self._faults.catching("files"):
+            (self._recorder.run.path / "files").mkdir(exist_ok=True)
+        return str(self._recorder.run.path / "files")
+
+    def log(
+        self, data: Mapping[str, Any], step: int | None = None, commit: bool | None = None, sync: Any = None
+    ) -> None:
+        """Record values at a step. Without `step`, each call that commits is the next. All is written at once."""
+        if step is not None and type(step) is not int:
+            step = self._as_step(step)
+        with self._stepping:
+            at = self.step if step is None else step
+            if at >= self.step:  # an earlier step is recorded too, but the run does not go back to it
+                self.step = at + bool(step is None if commit is None else commit)
+        recorder, now = self._recorder, time.time()
+        if self.finished:
+            self._faults.add("readings", "the run has finished")
+            return
+        try:
+            line = _encode(Metrics(now, data, at)) if set(map(type, data.values())) <= _PLAIN_NUMBERS else b"null"  # type: ignore[arg-type]
+        except Exception:
+            line = b"null"
+        if b"null" in line:  # which is how NaN and infinity come out, so they too take the long way
+            with self._faults.catching("what was given to log()"):
+                self._log_anything(data, at)
+            return
+        self._latest.update(data)
+        if recorder:
+            recorder.step, recorder.last_reading = at, now
+            recorder.write_line(line + b"\n")
+
+    def _as_step(self, step: Any) -> int | None:
+        with self._faults.catching("the step"):
+            return int(step) if isinstance(step, float) or hasattr(step, "item") else operator.index(step)
+        return None
+
+    def _log_anything(self, data: Mapping[str, Any], step: int) -> None:
+        numbers = {}
+        for key, value in flat_items(data):
+            try:
+                if (number := value if type(value) is float else scalar(value)) is not None:
+                    numbers[key] = number
+                elif value is not None:
+                    self._log_media(key, value, step)
+            except Exception as error:  # one value must not cost the others
+                self._faults.add(f"'{key:.80}'", error)
+        self._latest.update(numbers)
+        if numbers and self._recorder:
+            self._recorder.metrics(numbers, step)
+
+    def _log_media(self, key: str, value: Any, step: int) -> None:
+        if isinstance(value, Lacking) or not (recorder := self._recorder):
+            return
+        if isinstance(value, str):
+            self._latest[key] = value
+            recorder.write(Media(time.time(), key, "text", step, details={"text": value[:_MAX_TEXT_CHARS]}))
+        elif isinstance(value, media.Loggable):
+            recorder.write(Media(time.time(), key, step=step, **media.stored(value, recorder.run.path / "media")))
+            for feature in getattr(value, "ignored", ()):
+                say_lacking(feature)
+        elif isinstance(value, list | tuple) and all(isinstance(v, media.Loggable | Lacking | str) for v in value):
+            for item in value:
+                self._log_media(key, item, step)
+        elif hasattr(value, "savefig") or hasattr(value, "getpixel"):
+            self._log_media(key, media.Image(value), step)
+        elif hasattr(value, "itertuples"):
+            self._log_media(key, media.Table(dataframe=value), step)
+        elif hasattr(value, "shape") or isinstance(value, list | tuple):
+            self._log_media(key, media.Histogram(value), step)
+        else:
+            raise TypeError(f"a {type(value).__name__} is neither a number, text, an array nor media")
+
+    def define_metric(self, name: str, step_metric: Any = None, summary: str | None = None, **options: Any) -> str:
+        """Name a metric's x axis, and what its summary is: any of min, max, mean, first and last, or none."""
+        self._facts("metric", {str(name): plain({"step_metric": step_metric, "summary": summary, **options})})
+        return name
+
+    def alert(
+        self, title: str, text: str = "", level: Any = None, wait_duration: float | timedelta | None = None
+    ) -> None:
+        """`stoker watch` passes it on. A title that was sent within `wait_duration` is not sent again."""
+        with self._faults.catching("an alert"):
+            wait = wait_duration.total_seconds() if isinstance(wait_duration, timedelta) else wait_duration
+            if self._recorder and time.time() - self._alerted.get(title, 0) >= (60 if wait is None else wait):
+                self._alerted[title] = time.time()
+                severity = str(getattr(level, "value", level) or "INFO").upper()
+                self._recorder.note("alert", f"{severity}: {title}: {text}"[:_MAX_TEXT_CHARS], self.step)
+
+    def span(self, category: str) -> TimedSpan:
+        """Charge the time within to a category of the ledger, such as "data". It is a decorator too."""
+
+        def record(seconds: float) -> None:
+            if category not in CATEGORIES:
+                self._faults.add(f"the span '{category}'", f"the ledger has {', '.join(CATEGORIES)}")
+            elif self._session and self._session.pid == os.getpid() and not self.finished:
+                self._session.recorder.write(Span(time.time(), category, seconds, self.step))  # type: ignore[arg-type]
+
+        return TimedSpan(record)
+
+    def save(self, glob_str: "PathLike", base_path: "PathLike | None" = None, policy: str = "live") -> list[str]:
+        """Copy files into the run: `now`, at its `end`, or now and whenever they change (`live`)."""
+        if self._session:
+            with self._faults.catching(f"the files '{glob_str}'"):
+                return self._session.saved_files().add(os.fspath(glob_str), base_path, policy)
+        return []
+
+    def log_artifact(
+        self,
+        artifact_or_path: "Artifact | PathLike",
+        name: str | None = None,
+        type: str | None = None,
+        aliases: Sequence[str] | None = None,
+        tags: Any = None,
+    ) -> "Artifact":
+        from stoker.track.artifact import Artifact
+
+        if not isinstance(artifact := artifact_or_path, Artifact):
+            path = Path(artifact)
+            artifact = Artifact(name or f"run-{self.id}-{path.name}", type or "unspecified")
+            artifact.add_dir(path)
+        if self._recorder:
+            with self._faults.catching(f"the artifact '{artifact.name}'"):
+                version = artifact.store_in(self._store, self.project, self.path)
+                self._recorder.write(Lineage(time.time(), "made", version.reference, self._recorder.step))
+                for alias in [aliases] if isinstance(aliases, str) else aliases or ():
+                    version.add_alias(alias)
+        return artifact
+
+    def log_model(self, path: "PathLike", name: str | None = None, aliases: Sequence[str] | None = None) -> None:
+        self.log_artifact(path, name, "model", aliases)
+
+    def use_artifact(self, artifact_or_name: "Artifact | str", type: str | None = None, **ignored: Any) -> "Artifact":
+        """A stored version, noted as an input of this run. It raises if there is none, since the script needs it."""
+        from stoker.record.artifacts import find_version
+        from stoker.track.artifact import Artifact
+
+        if isinstance(artifact_or_name, Artifact):
+            version = artifact_or_name.store_in(self._store, self.project, self.path)
+        else:
+            version = find_version(self._store, artifact_or_name, self.project)
+        if self._recorder:
+            self._recorder.write(Lineage(time.time(), "used", version.reference, self._recorder.step))
+            with self._faults.catching("an artifact's use"):
+                version.mark_used(self.path)
+        return Artifact.of(version)
+
+    def finish(self, exit_code: int | None = None, quiet: Any = None) -> None:
+        """End the run. It ends by itself when the process does."""
+        self._finish(exit_code, None)
+
+    def _finish(self, exit_code: int | None, error: BaseException | None) -> None:
+        if not self.finished and (self._session is None or self._session.pid == os.getpid()):  # not in a forked worker
+            self.finished = True
+            if self._session:
+                self._session.close(exit_code, error)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._finish(None, error)
+
+    def __getattr__(self, name: str) -> Lacking:
+        return lacking(name, "A run")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy in another process, such as a spawned worker's, is disabled."""
+        return Run, (self._info, self._store, None)
+
+    def __repr__(self) -> str:
+        return f"<run {self.path}>"
