@@ -1,9 +1,12 @@
 """Runs and checkpoints that earlier releases stored. The samples in `stored/` never change."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 from helpers import ROOT, stoker_json, train_here
+
+import stoker
 
 SAMPLE = ROOT / "tests/stored/format-1"
 SETTINGS = (
@@ -28,3 +31,13 @@ def test_a_checkpoint_of_format_1_resumes_with_its_optimizer(store):
     shutil.copytree(SAMPLE, store.root / "default/format-1")
     _, report = train_here(SAMPLE / "text.txt", *SETTINGS, "steps=7")
     assert report.series["train/loss"].values[4:].tolist() == pytest.approx([5.457628, 5.425467, 5.400147], abs=1e-5)
+
+
+def test_a_tracked_run_and_an_artifact_of_format_1_open_whole(monkeypatch):
+    monkeypatch.setenv("STOKER_DIR", str(ROOT / "tests/stored/format-1-tracked"))
+    run = stoker.open_run("r")
+    assert (run.state, run.config, run.summary) == ("finished", {"lr": 0.1}, {"loss": {"min": 2}, "best": 1})
+    assert [one["kind"] for one in run.media] == ["image", "histogram"] and run.media[0]["file"].exists()
+    assert run.environment and run.system_keys and run.files[0].read_text() == "kept\n"
+    assert stoker_json("artifacts", "notes:first", "--download", "out")["used_by"] == ["p/r"]
+    assert Path("out/a.txt").read_text() == "kept\n"

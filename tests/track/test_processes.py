@@ -186,7 +186,8 @@ def test_the_host_the_code_and_the_job_are_recorded_without_secrets(store, tmp_p
     fake.chmod(0o755)
     code = """
         sys.argv += ['--api-key', 'abc123', '--max-tokens', '5']
-        wandb.init(id='r', config={'db': {'password': 'abc123'}, 'note': 'use ' + os.environ['HF_TOKEN'], 'eos_token': '</s>'})
+        config = {'db': {'password': 'abc123'}, 'note': 'use ' + os.environ['HF_TOKEN'], 'eos_token': '</s>'}
+        wandb.init(id='r', config=config)
         while 'system/cpu_percent' not in wandb.open_run('r').system_keys: time.sleep(0.05)
     """
     variables = {

@@ -12,7 +12,7 @@ def test_one_script_sees_and_records_the_same_with_wandb_and_with_stoker():
     for tracker in ("wandb", "stoker"):
         run_peer("either_tracker.py", tracker, prefix=without_network())
     assert json.loads(Path("stoker.json").read_text()) == json.loads(Path("wandb.json").read_text())
-    theirs, ours = report_of("wandb"), stoker.open_run("same")
+    theirs, ours = report_of(*Path("wandb").glob("*-same")), stoker.open_run("same")
     for key in ours.keys:
         history = ours.history(key)
         assert list(zip(history["step"], history["value"], strict=True)) == curve(theirs, key.replace(".", "/"))
@@ -39,4 +39,5 @@ def test_a_torchrun_job_is_diagnosed_with_the_rank_that_raised():
         report = stoker_json("doctor", run.id)
         cause = report["findings"][0]
         assert (report["outcome"], report["cause"], cause["rank"], report["attempts"]) == ("failed", "exception", 1, 1)
+        assert cause["evidence"][0]["text"] == "[rank1]: IndexError: no such shard"
         assert "IndexError: no such shard" in cause["summary"] and report["metrics"]["loss"]["count"] == 7

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
+import msgspec
 import numpy as np
 
 from stoker.common.units import counted
@@ -45,13 +46,25 @@ def origin_place(origin: Origin) -> int:
     return place(origin.source, origin.line, origin.piece)
 
 
+class _Worded(msgspec.Struct):
+    text: str
+
+
+def _said(raw: bytes) -> str:
+    """The words of a console line or a note. Any other event stands as it is."""
+    try:
+        return msgspec.json.decode(raw, type=_Worded).text.strip()
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return raw.decode(errors="replace").rstrip()
+
+
 def _quote_events(run: RunFolder, sources: list[str], places: Iterable[int]) -> dict[int, str]:
     wanted, found = set(places), {}
     for source in {source_and_line(where)[0] for where in wanted}:
         with (run.path / sources[source]).open("rb") as file:
             for number, raw in enumerate(file, 1):
                 if (where := place(source, number)) in wanted:
-                    found[where] = raw.decode(errors="replace").rstrip()
+                    found[where] = _said(raw)
     return found
 
 
