@@ -7,7 +7,7 @@ import platform
 
 import psutil
 
-_M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = 1, -1, -4, -8
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 _HUGE_HEAP_BYTES = 2 << 30
 _TOLERATED_GROWTH = 1.2
 
@@ -18,7 +18,6 @@ def keep_freed_memory() -> None:
         return  # another C library, or the user has chosen
     libc = ctypes.CDLL(None)
     mallopt = libc.mallopt
-    mallopt(_M_MXFAST, 0)  # small free blocks merge with their neighbours, so large ones stay whole
     mallopt(_M_MMAP_MAX, 0)
     mallopt(_M_TRIM_THRESHOLD, -1)
     mallopt(_M_ARENA_MAX, 1)  # the arenas of other threads use mmap for large blocks whatever M_MMAP_MAX says
