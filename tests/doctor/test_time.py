@@ -94,3 +94,8 @@ def test_an_error_on_every_step_is_one_finding_led_by_its_root():
     report = read(training(extra=lambda step: errors))
     assert finding(report, "repeated-error").count == 60 and report.cause is None
     assert "no attribute" in report.evidence(report.findings[0])[0].text
+
+
+def test_an_error_about_each_file_is_one_finding():
+    report = read(training(extra=lambda step: f"\nError while reading data/{'abcdef'[step % 6] * step}.jpg, skipped"))
+    assert finding(report, "repeated-error").count == 60

@@ -94,6 +94,7 @@ BY_EPOCH = {
     "one line": "Epoch {e}: train loss {x}, val loss {v}",
     "two lines": "Epoch {e}/4\n-----\ntrain Loss: {x} Acc: 0.{e}\nval Loss: {v} Acc: 0.9{e}",
     "sections": "Epoch {e} | Train: loss {x}, acc 0.{e} | Valid: loss {v}, acc 0.9{e}",
+    "litgpt": "Epoch {e} | loss train: {x}, val: {v} | iter time: 500.12 ms",
     "test set": "Epoch {e} loss: {x}\nTest set: Average loss: {v}, Accuracy: 90{e}/1000 (90.{e}%)",
     "mode": '{{"mode": "train", "epoch": {e}, "loss": {x}}}\n{{"mode": "val", "epoch": {e}, "loss": {v}}}',
     "colossalai": "colossalai - colossalai - 2025-01-02 03:0{e}:00,5 INFO: [Epoch {e} / Train]: Loss = {x} | LR = 0.1\n"
@@ -222,3 +223,18 @@ def test_a_bar_that_shows_a_loss_before_it_counts_the_step():
     draws = [(0, 4.5), (1, 4.5), (1, 3.5), (2, 3.5), (2, 2.5), (3, 2.5)]
     report = read("".join(f"\rloss {loss}: 0%|█| {n}/3 [00:0{n}<00:09, 1.0it/s]" for n, loss in draws) + "\n")
     assert curve(report) == [(1, 4.5), (2, 3.5), (3, 2.5)]
+
+
+def test_a_block_keeps_its_first_reading_and_its_constant_rate():
+    block = (
+        "2025-01-02 03:04:05\tnode1:0\tolmo.train:9\tINFO\t[step={0}/99]\n  grad_norm=1.{0}\n  loss=2.{0}\n  lr=0.1\n"
+    )
+    report = read("".join(map(block.format, range(1, 9))))
+    assert {key: len(series) for key, series in report.series.items()} == {"loss": 8, "grad_norm": 8, "lr": 8}
+
+
+def test_equal_losses_within_a_rounded_epoch_are_no_copies():
+    losses = [2.5, 2.5, 2.0, 2.5, 2.0]
+    assert (
+        values(read("".join(f"{{'loss': {x}, 'lr': {n}e-5, 'epoch': 0.0}}\n" for n, x in enumerate(losses)))) == losses
+    )

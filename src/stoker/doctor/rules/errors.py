@@ -22,6 +22,7 @@ _FOLLOWS_FROM_ANOTHER = re.compile(r"referenced before assignment|cannot access 
 _SAYS_ERROR = re.compile(
     r"\bERROR\b|(?:^|[\]:-] )(?:Error|Exception|Failed) (?:when|while|in|during|to|on|loading|reading)\b"
 )
+_A_PATH = re.compile(r"(?<!\S)\S*(?:/|\.[a-z]{3,4}\b)\S*")  # an error about each file is one error
 _RECOMPILE = re.compile(
     r"Recompiling function|Finished XLA compilation of (?:jit\()?\w*(?:step|update)|triggered tf\.function retracing"
 )
@@ -39,7 +40,7 @@ def repeated_errors(case: Case) -> Iterator[Finding]:
         text = line.text
         worded = _PYTHON_SAYS.search(text) or _FOLLOWS_FROM_ANOTHER.search(text) or _SAYS_ERROR.search(text)
         if line.place in outlived or (worded and not signature_of(text) and (not final or line.place < final[0])):
-            groups[shape(text)[:100]].append(line)
+            groups[shape(_A_PATH.sub("", text))[:100]].append(line)
 
     def occasions(lines: list[Line]) -> float:
         return sum(line.repeats for line in lines) / len({line.rank for line in lines})

@@ -24,6 +24,8 @@ _NUMBER = re.compile(
 )
 _GLUED_COUNTER = re.compile(r"(?i)\b(epoch|step|iter|batch)[-_]?(\d+)(?:/(\d+))?\b")
 _NUMBER_FIRST = re.compile(r"\b(?:\d+-)?(\d+)(epoch|batch)\b")  # "5epoch:train:1-50batch"
+_ABSENT = re.compile(r"(?i)\w+\s?[:=]\s?(?:n/a|none)")
+_IN_UNIT = re.compile(r"(\w+) in (m?s)$")
 _AS_PERCENT = re.compile(rf"\s*\(\s*({VALUE})%\)")
 _SEPARATOR = re.compile(
     rf"(?:\((?:train|val|test)\))?['\"]?(?:\s*(?P<sign>:=|[:=]|->|=>)|\s(?P<verb>is|was|reached))?"
@@ -77,7 +79,10 @@ class _Reader:
 
     def in_section(self, name: str) -> str:
         """One line may turn to another split midway: "train: loss 1, acc 2 | val: loss 3, acc 4"."""
-        own, announced = context_of(name), _contexts(self.prose[-1])
+        own, announced = context_of(name), _contexts(_ABSENT.sub("", self.prose[-1]))
+        previous = next(reversed(self.found.readings), "")
+        if own and name.isalpha() and is_score(previous) and context_of(previous) == "":  # "loss train: 1, val: 2"
+            return " ".join(word if context_of(word) is None else name for word in previous.split(" "))
         if self.found.readings and announced:
             self.section, self.announced = announced[-1], True
             self.prose[-1] = ""
@@ -138,7 +143,9 @@ class _Reader:
             if match["value"][-1].isalpha() and not explicit and re.match(r" [a-z]", text[match.end() :]):
                 continue  # "number of nan iterations"
             key = whole = _key_before(before)
-            if key and not counter_named(key, self.found.step_key):
+            if timed := _IN_UNIT.search(key):
+                key = f"{timed[1]} ({timed[2]})"
+            elif key and not counter_named(key, self.found.step_key):
                 tight = separator[0] == "=" or (not explicit and key.partition(" ")[0].lower() not in _QUALIFIERS)
                 key = "" if key.rsplit(" ", 1)[-1].lower() in _FILLER else key
                 key = _without_prose(key, tight and key.count(" ") > 1) if key and (tight or len(key) > 40) else key

@@ -48,6 +48,7 @@ _LEVEL = r"(?:INFO|WARNING|WARN|ERROR|DEBUG|CRITICAL|FATAL)"
 _LOGGER = re.compile(
     rf"(?<![\w.])(?:[\w.]{{1,80}}(?: - |\]\[| ))?{_LEVEL}\b(?::[\w.]{{1,80}}:| - [\w.]{{1,80}} - )?"
     r"|(?<![\w./-])(?:\d+ )?[\w./-]{1,200}\.(?:py|cpp|cc|cu|h)(?::\d+|\(\d+\)|\[line: ?\d+\])(?::\w+)?"
+    rf"|(?<![\w.-])(?:[\w.-]{{1,60}}:\d+\t){{1,2}}{_LEVEL}"
     r"|\(\w{1,40}:\d+\)|\[pod/[^\]]{1,200}\]|\bstd(?:out|err) [FP] |^[A-Za-z][\w.-]{0,60}\d: |^[\w.-]{1,60}[-_]\d+ +\| "
 )
 _PATHS = re.compile(

@@ -4,7 +4,7 @@ import numpy as np
 
 from stoker.ingest.whole.track import Mask, Track, distinct
 from stoker.record.history import Floats, Ints, line_of
-from stoker.record.meaning import is_eval, is_loss, words
+from stoker.record.meaning import is_eval, is_learning_rate, is_loss, words
 
 _SAME_MOMENT_S = 60
 
@@ -58,12 +58,18 @@ def fresh_rows(track: Track, key: str) -> Mask | None:
     return changes(track.values[key]) if track.family.counter == "bar" and stays else None
 
 
+def _shared_by_ranks(track: Track) -> list[Floats]:
+    """What copies of a line have in common. Each rank may show its own time and memory."""
+    loss = [values for key, values in track.values.items() if is_loss(key)][:1]
+    rates = [values for key, values in track.values.items() if is_learning_rate(key)]
+    return loss + rates if loss else list(track.values.values())
+
+
 def _drop_numbered_copies(track: Track, resumes: Ints) -> None:
     position = track["count"] if track.family.counter else track["epoch"]
     if (np.diff(position) > 0).all():
         return
-    loss = next((values for key, values in track.values.items() if is_loss(key)), None)
-    parts = [position, track["epoch"], *(track.values.values() if loss is None else [loss])]
+    parts = [position, track["epoch"], *_shared_by_ranks(track)]
     identity = [np.nan_to_num(part, nan=np.inf) for part in parts if part.strides != (0,)]
     identity.append(np.searchsorted(resumes, track.places).astype(float))  # an exact resume repeats readings too
     order = np.lexsort(identity)
@@ -78,7 +84,7 @@ def _drop_numbered_copies(track: Track, resumes: Ints) -> None:
 
 def _drop_adjacent_copies(track: Track) -> None:
     """Without a count of its own, a row is a copy only where rows come in equal groups as a rule."""
-    results = [values for key, values in track.values.items() if is_loss(key)] or list(track.values.values())
+    results = _shared_by_ranks(track)
     new = np.any([changes(column) for column in (*results, track["epoch"], track["step"])], axis=0)
     lengths = np.diff(np.append(np.flatnonzero(new), len(track)))
     varies = any(distinct(column) > 1 for column in results) or distinct(track["step"]) == len(lengths)
@@ -93,7 +99,8 @@ def _drop_adjacent_copies(track: Track) -> None:
 def has_own_position(track: Track) -> bool:
     """Whether its lines say where they are, as opposed to a rounded epoch or an evaluation's batch."""
     if track.family.by_epoch:
-        return bool((track["epoch"] % 1 == 0).all()) and len(np.unique(track["epoch"])) * 16 >= len(track)
+        epochs = len(np.unique(track["epoch"]))
+        return bool((track["epoch"] % 1 == 0).all()) and min(2, len(track)) <= epochs >= len(track) / 16
     return bool(track.family.counter) and not (track.family.context and track.family.counter != "step")
 
 

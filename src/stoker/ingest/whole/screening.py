@@ -3,10 +3,11 @@
 import numpy as np
 
 from stoker.ingest.whole.track import Track, distinct
-from stoker.record.history import Floats
-from stoker.record.meaning import TRAINING, is_eval, is_loss, is_score, is_whole_loss, words
+from stoker.record.history import Floats, place
+from stoker.record.meaning import TRAINING, is_eval, is_loss, is_metric, is_score, is_whole_loss, words
 
 _FEW = 3
+_BLOCK_LINES = 8  # a step's block of lines may begin this far above its loss
 
 
 def advances(track: Track) -> bool:
@@ -35,7 +36,11 @@ def _metrics_of(track: Track, stepped: list[Track], began: int) -> list[str]:
     interleaved = any(np.ptp(np.searchsorted(one.places, track.places[[0, -1]])) >= 2 for one in stepped)
     if advances(track) and len(track) >= _FEW and (interleaved or (not stepped and track.family.counter == "step")):
         return list(track.values)
-    return [key for key, values in track.values.items() if interleaved and distinct(values) >= _FEW]
+    as_frequent = any(len(track) >= max(2 * _FEW, len(one) / 2) for one in stepped)  # then even a constant rate counts
+    changing = (
+        key for key, values in track.values.items() if distinct(values) >= _FEW or (as_frequent and is_metric(key))
+    )
+    return list(changing) if interleaved else []
 
 
 def drop_settings(tracks: list[Track], loss_key: str | None) -> None:
@@ -47,8 +52,9 @@ def drop_settings(tracks: list[Track], loss_key: str | None) -> None:
     for track in tracks:
         if track.structured or not track.values or loss_key in track.values:
             continue
-        if not track.family.counter and track.places[0] < began <= track.places[-1] and track not in scored:
-            track.select(track.places >= began)  # the first was the setting
+        setting_first = track.places[0] < began - place(0, _BLOCK_LINES) and began <= track.places[-1]
+        if setting_first and not track.family.counter and track not in scored:
+            track.select(track.places >= began)
         track.values = {key: track.values[key] for key in _metrics_of(track, stepped, began)}
         if not track.values:
             track.select(slice(0))
