@@ -4,6 +4,8 @@
 """
 
 import importlib
+import sys
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
@@ -23,6 +25,9 @@ if TYPE_CHECKING:
         login,
         save,
         span,
+        termerror,
+        termlog,
+        termwarn,
         use_artifact,
         util,
     )
@@ -38,7 +43,7 @@ if TYPE_CHECKING:
 __all__ = [
     "AlertLevel", "Artifact", "Histogram", "Image", "Run", "Settings", "StoredRun", "Table", "Video", "__version__",
     "alert", "config", "define_metric", "finish", "init", "log", "log_artifact", "log_model", "login", "open_run",
-    "run", "runs", "save", "span", "summary", "use_artifact", "util",
+    "run", "runs", "save", "span", "summary", "termerror", "termlog", "termwarn", "use_artifact", "util",
 ]  # fmt: skip
 
 _MODULES = {
@@ -60,3 +65,15 @@ def __getattr__(name: str) -> Any:
         return module.mapping_of_the_run(name)
     globals()[name] = getattr(module, name)
     return globals()[name]
+
+
+class _Package(ModuleType):
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Older scripts write `wandb.config = {...}`."""
+        if name == "config" and (current := __getattr__("run")):
+            current.config.update(value)
+        else:
+            super().__setattr__(name, value)
+
+
+sys.modules[__name__].__class__ = _Package

@@ -99,7 +99,7 @@ HARMLESS = {
     "converged": training(loss=lambda step: round(0.7**step, 4)),
     "rate printed with few digits": training(extra=lambda step: f" | lr {max(0, 0.0006 - step * 1.2e-5):.4f}"),
     "a warm-up too small to print": training(loss=lambda step: 3 + step % 3 / 10, extra=lambda step: " | LR: 0.000000"),
-    "a loss with a heavy tail": training(loss=lambda step: round(0.05 * 2 ** (step * 7 % 5) + 3 * (step == 30), 3)),
+    "a loss with a heavy tail": training(loss=lambda step: round(0.05 * 2 ** (step * 7 % 5) + 3 * (step == 33), 3)),
     "one term at rest": "".join(f"step {step} d_loss: 0.0000 g_loss: {falling(step)}\n" for step in range(40)),
     "memory that warms up": training(extra=lambda step: f" | memory {min(step, 9) * 1000}"),
     "a negative loss": training(loss=lambda step: round(0.5 - step / 20 + step % 3 / 10, 3)),

@@ -127,3 +127,16 @@ def test_a_stored_import_of_format_1_opens_whole():
     report = stoker_json("doctor", ROOT / "tests/stored/format-1-imported")
     assert (report["cause"], report["attempts"], report["metrics"]["loss"]["count"]) == ("device-oom", 2, 7)
     assert report["findings"][0]["evidence"] == [{"file": "slurm-5.out", "line": 9, "text": DEATH.strip()}]
+
+
+def test_a_rerun_behind_the_same_banner_is_another_run_and_a_half_line_is_made_whole(store):
+    log = Path("job.log")
+    for first in (1, 2):
+        log.write_text("banner\n" * 25 + "".join(f"step {n} loss {first}.{n} lr 0.1\n" for n in range(40)))
+        (imported,) = stoker_json("import", log)
+    assert imported["id"] == "job-2"
+    for end in ("1", "1.25\n"):
+        Path("half.log").write_text(f"step 1 loss 3\nstep 2 loss 2\nstep 3 loss {end}")
+        stoker("import", "half.log")
+    assert load_run(store.find("half")).series["loss"].values.tolist() == [3, 2, 1.25]
+    assert stoker("logs", "half", "--search", "step 3").stdout == "step 3 loss 1.25\n"

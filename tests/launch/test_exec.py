@@ -6,7 +6,7 @@ import sys
 import pytest
 from helpers import STOKER, refusal, stoker, stoker_json, strict_loads, wait_for
 
-from stoker import open_run
+from stoker import open_run, runs
 
 
 def wrapped(code, *options, **pipes):
@@ -98,3 +98,27 @@ def test_logs_tags_and_removal():
     assert "--yes" in refusal("rm", "r")
     stoker("rm", "r", "--yes")
     assert stoker_json("ls") == []
+
+
+def test_further_runs_of_the_command_are_their_own():
+    wrapped("import stoker\nfor n in range(3):\n with stoker.init(name=str(n)): stoker.log({'loss': n})").wait(60)
+    assert [(run.name, run.summary) for run in runs()] == [(str(n), {"loss": n}) for n in range(3)]
+
+
+def test_a_restart_by_the_launcher_is_the_next_attempt():
+    worker = (
+        "import os, stoker; stoker.init(); stoker.log({'loss': 1}); 1 / int(os.environ['TORCHELASTIC_RESTART_COUNT'])"
+    )
+    launcher = f"""
+for restarts in '01':
+    for rank in '01':
+        os.environ.update(RANK=rank, WORLD_SIZE='2', TORCHELASTIC_RESTART_COUNT=restarts)
+        os.spawnl(os.P_WAIT, sys.executable, sys.executable, '-c', {worker!r})"""
+    wrapped(launcher).communicate()
+    assert [(run["state"], run["attempts"]) for run in stoker_json("ls")] == [("finished", 2)]
+
+
+def test_a_reader_that_leaves_ends_the_command_as_it_would_unwrapped():
+    process = wrapped("while True: print('more')")
+    process.stdout.close()
+    assert process.wait(60) != 0

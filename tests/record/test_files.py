@@ -28,7 +28,7 @@ from stoker.track.recorder import Recorder
 def recorded(store, run_id, *attempts, project="default"):
     run = store.open_run(RunInfo(run_id, project))
     for readings in attempts:
-        recorder = Recorder(run)
+        recorder = Recorder.alone(run)
         for step, values in readings:
             recorder.metrics(values, step)
         recorder.finish("finished")
@@ -125,7 +125,7 @@ from stoker.track.recorder import Recorder
 run = Store().find("r")
 input("ready\\n")
 try:
-    Recorder(run)
+    Recorder.alone(run)
     input("won\\n")
 except UserError:
     input("refused\\n")
@@ -142,10 +142,10 @@ def test_of_processes_that_start_together_one_gets_the_run(store):
     for rival in rivals:
         rival.communicate(b"\n")
     assert len(run.attempts()) == 2
-    assert run_state(run) == "interrupted"
+    assert run_state(run) == "dead"
 
 
-@pytest.mark.parametrize(("silence", "state"), [(1, "running"), (SILENCE_S + 1, "interrupted")])
+@pytest.mark.parametrize(("silence", "state"), [(1, "running"), (SILENCE_S + 1, "dead")])
 def test_a_process_on_another_host_lives_by_its_heartbeat(store, silence, state):
     run = store.open_run(RunInfo("r"))
     writer = EventWriter(claim_attempt(run, Start(0.0, FORMAT, "elsewhere", 1)).events_file(0))
@@ -158,4 +158,4 @@ def test_a_process_on_another_host_lives_by_its_heartbeat(store, silence, state)
 def test_a_process_id_that_was_used_again_is_not_the_run(store):
     run = store.open_run(RunInfo("r"))
     claim_attempt(run, Start(process_start_time(os.getpid()) - 100, FORMAT, socket.gethostname(), os.getpid()))
-    assert run_state(run) == "interrupted"
+    assert run_state(run) == "dead"

@@ -230,3 +230,20 @@ def test_queries_give_runs_arrays_and_frames():
     assert len(found.frame(long=True)) == 4
     compared = stoker_json("compare", "--tag", "sweep", "--metric", "loss")
     assert (compared["differing"], [run["name"] for run in compared["runs"]]) == (["optim.lr"], ["lr-0.01", "lr-0.1"])
+
+
+def test_an_artifact_holds_a_file_as_it_was_when_it_was_added():
+    run, artifact = stoker.init(), stoker.Artifact("epochs", "model")
+    for epoch in "01":
+        Path("weights").write_text(epoch)
+        artifact.add_file("weights", name=epoch)
+    Path("weights").unlink()
+    folder = Path(run.log_artifact(artifact).download())
+    assert [(folder / epoch).read_text() for epoch in "01"] == ["0", "1"]
+
+
+def test_older_idioms_and_a_resumed_config():
+    with stoker.init(id="r") as run:
+        stoker.config = {"clip": math.inf, "password": "x"}
+        assert (run.name, run.get_url(), run.save()) == ("r", None, [])
+    assert dict(stoker.init(id="r").config) == {"clip": math.inf} == dict(stoker.config)

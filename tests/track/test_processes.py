@@ -65,6 +65,34 @@ def test_how_a_script_ends_is_how_its_run_ends(code, status, outcome, cause):
     assert texts("r").count("Traceback (most recent call last):") == (status in (1, -2))
 
 
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="Python 3.11 cannot see these exits")
+@pytest.mark.parametrize(
+    "code, status",
+    [
+        ("sys.exit(wandb.init(id='r') and 3)", 3),
+        ("wandb.init(id='r'); raise SystemExit(3)", 3),
+        ("wandb.init(id='r')\ntry: sys.exit(2)\nexcept SystemExit: pass", 0),
+    ],
+)
+def test_the_exit_status_is_the_real_one(code, status):
+    run_script(code, status)
+    assert stoker.open_run("r").state == ("failed" if status else "finished")
+
+
+def test_a_forked_worker_that_calls_init_has_its_own_run_and_its_own_death():
+    run_script("""
+        import multiprocessing
+        def work():
+            wandb.init(id='worker')
+            try: {}['key']
+            except KeyError: sys.exit(1)
+        wandb.init(id='parent')
+        (worker := multiprocessing.get_context('fork').Process(target=work)).start(); worker.join()
+    """)
+    assert stoker.open_run("parent").state == "finished"
+    assert "KeyError: 'key'" in stoker_json("doctor", "worker")["findings"][0]["summary"]
+
+
 def test_64_writers_and_a_live_reader_lose_and_repeat_nothing(store):
     code = "wandb.init()\nfor n in range(200): wandb.log({'n': n + 1000 * int(os.environ['RANK'])})"
     writers = [script(code, RANK=rank, WORLD_SIZE=64, MASTER_PORT=1) for rank in range(64)]
@@ -219,3 +247,21 @@ def test_the_host_the_code_and_the_job_are_recorded_without_secrets(store, tmp_p
 )
 def test_secrets_in_arguments(argument):
     assert "SECRET" not in Redactor().command([argument])[0]
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"openai_key": "SECRET", "db_pwd": "SECRET", "wandb_token_prod": "SECRET", "my_token": "SECRET" * 3},
+        {"args": ["--api-key", "SECRET"], "json": '{"api_key": "SECRET"}', "credentials": {"user": "SECRET"}},
+        {"a": "postgres://u:p/SECRET@h", "b": "postgres://u:p@SECRET@h", "c": "-----BEGIN PRIVATE KEY-----\nSECRET"},
+    ],
+)
+def test_secrets_in_a_config(config):
+    assert "SECRET" not in str(Redactor().value(config))
+
+
+def test_what_only_looks_like_a_secret_stays():
+    config = {"start_token": "<|begin_of_the_text|>", "stop_token": "END", "forward_pass": "twice", "max_tokens": "5"}
+    config |= {"name": "sk-learn-baseline-logreg-v2-final", "data": "abfss://box@account/x", "use_auth_token": True}
+    assert Redactor().value(config) == config

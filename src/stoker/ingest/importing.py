@@ -3,6 +3,7 @@
 import itertools
 import math
 import tempfile
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -110,12 +111,11 @@ def _continues(run: RunFolder, names: list[str], reading: Reading) -> bool:
     stored, history = run.info().sources, reading.history
     if not set(stored) & set(names):
         return False
-    probes: dict[type, list[Metrics | Console]] = {Metrics: [], Console: []}
+    first: dict[type, list[Metrics | Console]] = {Metrics: [], Console: []}
+    last: dict[type, deque[Metrics | Console]] = {kind: deque(maxlen=_PROBES) for kind in first}
     for event in _stored(run):
-        if event.origin and stored[event.origin.source] in names and len(probes[type(event)]) < _PROBES:
-            probes[type(event)].append(event)
-        if min(map(len, probes.values())) == _PROBES:
-            break
+        if event.origin and stored[event.origin.source] in names:
+            (first if len(first[type(event)]) < _PROBES else last)[type(event)].append(event)
 
     def where(event: Metrics | Console) -> int:
         assert event.origin
@@ -127,10 +127,11 @@ def _continues(run: RunFolder, names: list[str], reading: Reading) -> bool:
         found = {
             strict_number(float(v)) for one in history.series.values() for v in one.values[one.places == where(event)]
         }
-        return bool(found & set(event.values.values()))
+        return found >= set(event.values.values())
 
-    texts = history.quote(map(where, probes[Console]))
-    return all(np.mean([still_there(event) for event in events]) >= 0.5 for events in probes.values() if events)
+    texts = history.quote(map(where, (*first[Console], *last[Console])))
+    probes = filter(None, (*first.values(), *last.values()))
+    return all(sum(not still_there(event) for event in events) <= max(1, len(events) // 4) for events in probes)
 
 
 def _run_for(store: Store, job: Job, labels: Labels, names: list[str], reading: Reading) -> RunFolder:
@@ -177,16 +178,18 @@ def _append(run: RunFolder, history: History, events: Iterable[tuple[int, Event]
 def _write(run: RunFolder, reading: Reading, spool: _Spool, names: list[str], outcome: Outcome) -> tuple[int, int]:
     history, stored_names = reading.history, run.info().sources
     stored_index = [stored_names.index(name) for name in names]
-    reached: dict[tuple[type, int], int] = {}
+    reached: dict[tuple[type, int], tuple[int, Event]] = {}  # the last of each kind from each source
     for event in _stored(run):
-        if event.origin:
-            mark = type(event), event.origin.source
-            reached[mark] = max(reached.get(mark, -1), origin_place(event.origin))
+        if event.origin and origin_place(event.origin) >= reached.get((type(event), event.origin.source), (0,))[0]:
+            reached[type(event), event.origin.source] = origin_place(event.origin), event
     counts = {Metrics: 0, Console: 0}
 
     def new(events: Iterable[tuple[int, Metrics | Console]]) -> Iterator[tuple[int, Event]]:
+        """The last one is stored again if it has changed, since its line may have been half written."""
         for attempt, event in events:
-            if event.origin and origin_place(event.origin) > reached.get((type(event), event.origin.source), -1):
+            assert event.origin
+            where, (mark, last) = origin_place(event.origin), reached.get((type(event), event.origin.source), (0, None))
+            if where > mark or (where == mark and event != last):
                 counts[type(event)] += len(event.values) if isinstance(event, Metrics) else 1
                 yield attempt, event
 

@@ -7,7 +7,7 @@ from collections import deque
 from stoker.ingest.live import LiveReader
 from stoker.ingest.options import Options
 from stoker.track.faults import Faults
-from stoker.track.joining import GUEST_MARK
+from stoker.track.joining import GUEST_MARKS
 from stoker.track.recorder import Recorder
 
 MAX_BACKLOG_BYTES = 128 << 20
@@ -58,7 +58,7 @@ class Transcriber:
             last_output = began if self._backlog else last_output
             with self._faults.catching("the readings of the output"):
                 self._feed()
-                logs_for_itself = (self._recorder.attempt.path / GUEST_MARK).exists()
+                logs_for_itself = any(self._recorder.attempt.path.glob(GUEST_MARKS))
                 if not logs_for_itself and (ended or began - last_output < 10 + 2 * pause):
                     for reading in self._reader.new_readings(None if ended else began):
                         self._recorder.metrics(reading.values, reading.step, reading.time)

@@ -14,6 +14,7 @@ from stoker.record.liveness import is_live, run_state
 from stoker.record.loading import VANISHED, load_run
 from stoker.record.store import RunFolder
 from stoker.track.recorder import warn
+from stoker.track.redaction import Redactor
 
 SEVERITIES = ("info", "warning", "error")
 
@@ -85,7 +86,7 @@ class Watcher:
             return
         for identity, news in _news_of(run):
             for destination in self._destinations if news["severity"] in self._wanted else ():
-                self._send_once(run, identity, news, destination)
+                self._send_once(run, identity, Redactor().value(news), destination)
         if not live and self.undelivered == undelivered:
             self._settled[run.path] = changed
 

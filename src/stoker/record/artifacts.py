@@ -113,7 +113,7 @@ class Version:
             if entry.reference and not entry.reference.startswith("file://"):
                 remote.append(entry.reference)
                 continue
-            source = Path(entry.reference[7:]) if entry.reference else _object(self.store, entry.sha256 or "")
+            source = Path(entry.reference[7:]) if entry.reference else object_path(self.store, entry.sha256 or "")
             target = folder / inner_path(name)
             target.parent.mkdir(parents=True, exist_ok=True)
             partial = target.with_name(f".partial-{os.urandom(4).hex()}")
@@ -136,7 +136,7 @@ def _folder(store: Store, project: str, name: str) -> Path:
     return store.root / folder_name(project) / ".artifacts" / folder_name(name)
 
 
-def _object(store: Store, sha256: str) -> Path:
+def object_path(store: Store, sha256: str) -> Path:
     if not re.fullmatch("[0-9a-f]{64}", sha256):
         raise UserError(f"'{sha256:.80}' is not a content hash.")
     return store.root / ".objects" / sha256[:2] / sha256[2:]
@@ -147,7 +147,7 @@ def store_object(store: Store, file: Path) -> Entry:
     partial = objects / f".partial-{os.urandom(6).hex()}"
     try:
         entry = copy_hashing(file, partial)
-        (target := _object(store, entry.sha256 or "")).parent.mkdir(exist_ok=True)
+        (target := object_path(store, entry.sha256 or "")).parent.mkdir(exist_ok=True)
         partial.replace(target)
     finally:
         partial.unlink(missing_ok=True)

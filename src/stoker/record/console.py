@@ -2,6 +2,7 @@
 
 import heapq
 from collections.abc import Iterator
+from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,11 +28,12 @@ class ConsoleReader:
 
     def _lines(self, file: Path, attempt: int, rank: int) -> Iterator[ConsoleLine]:
         reader = self._readers.setdefault(file, EventReader(file))
-        for event in reader.poll_in_parts():
-            if isinstance(event, Console):
-                time = event.time if (event.time or 0) > FIRST_DATED_TIME else None
-                speaker = event.origin.rank if event.origin else rank_of_line(event.text, rank)
-                yield ConsoleLine(event.text, time, speaker, event.stream, attempt)
+        events = (event for event in reader.poll_in_parts() if isinstance(event, Console))
+        for _, versions in groupby(events, lambda event: event.origin or object()):
+            *_, event = versions  # an import stores a half-written line again when it is whole
+            time = event.time if (event.time or 0) > FIRST_DATED_TIME else None
+            speaker = event.origin.rank if event.origin else rank_of_line(event.text, rank)
+            yield ConsoleLine(event.text, time, speaker, event.stream, attempt)
 
     def poll(self) -> Iterator[ConsoleLine]:
         """The lines that have come since the last poll."""

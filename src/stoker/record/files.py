@@ -106,9 +106,7 @@ class _Versioned(msgspec.Struct):
 class EventReader:
     """Reads whole lines from where the last poll stopped. It holds no file open between polls."""
 
-    def __init__(self, path: Path, offset: int = 0, only: tuple[bytes, ...] = (b"",)) -> None:
-        """Lines that begin with none of `only` are passed over unparsed."""
-        self._only = only
+    def __init__(self, path: Path, offset: int = 0) -> None:
         self.path = path
         self.offset = offset
         self.line = 0
@@ -131,8 +129,6 @@ class EventReader:
                     self._check_format(raw)
                 self.offset += size
                 self.line += 1
-                if not raw.startswith(self._only):
-                    continue
                 try:
                     event = _decode(raw)
                 except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):

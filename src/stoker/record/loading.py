@@ -139,8 +139,8 @@ class _Loader:
         series = Series(
             values.copy(), steps, times, *np.frombuffer(self.wheres, np.int64).reshape(-1, 3)[rows].T.copy()
         )
-        if self.history.from_log:  # two imports at once may both have added a reading
-            series = series[np.unique(series.places, return_index=True)[1]]
+        if self.history.from_log:  # of two readings of one line, the later import saw more of it
+            series = series[len(series) - 1 - np.unique(series.places[::-1], return_index=True)[1]]
             return series[np.argsort(series.attempts, kind="stable")].across_files()
         return (
             series if series.ranks.min() == series.ranks.max() else series[np.lexsort((series.times, series.attempts))]

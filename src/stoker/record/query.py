@@ -167,7 +167,12 @@ def condition(text: str) -> Callable[[StoredRun], bool]:
     key, compare, wanted = match[1], _COMPARISONS[match[2]], match[3]
 
     def holds(run: StoredRun) -> bool:
-        values = flattened(run.summary) | flattened(run.config)
+        only = {
+            name: next(iter(one.values()))
+            for name, one in run.summary.items()
+            if isinstance(one, dict) and len(one) == 1
+        }
+        values = only | flattened(run.summary) | flattened(run.config)
         if key not in values:
             return False
         try:

@@ -1,18 +1,18 @@
 """The functions of `import stoker as wandb`, which act on the run that `init` last began."""
 
-import atexit
 import enum
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, NoReturn
+from typing import Any
 
 from stoker.common.errors import UserError
 from stoker.record.store import DEFAULT_PROJECT, RunInfo, Store, new_run_id
 from stoker.track import inheritance, launcher
-from stoker.track.joining import HOST_VARIABLE, take_seat
+from stoker.track.exit_watch import ExitWatch
+from stoker.track.joining import take_seat
 from stoker.track.lacking import say_lacking
 from stoker.track.mappings import Recorded, config_values, selected
 from stoker.track.recorder import start_event, warn
@@ -37,7 +37,7 @@ class AlertLevel(enum.Enum):
 
 _runs: list[Run] = []  # that this process began and that may still need ending
 _begun = 0
-_exit_status: object = None
+_watched_pid = 0
 
 
 def current() -> Run | None:
@@ -66,33 +66,20 @@ def mapping_of_the_run(name: str) -> Recorded:
     return getattr(run, name) if (run := current()) else found
 
 
-def _at_exit() -> None:
-    at_a_prompt = hasattr(sys, "ps1") or "ipykernel" in sys.modules  # where an error ends nothing
-    error: BaseException | None = None if at_a_prompt else getattr(sys, "last_value", None) or sys.exception()
+def _at_exit(error: BaseException | None) -> None:
     for run in _runs:
         session = run._session
         if run.finished and session and error and session.passing_error is error and session.pid == os.getpid():
             session.died_after_all(error)
-        run._finish(None, error or SystemExit(_exit_status))
+        run._finish(None, error)
 
 
-def _watch_the_ending() -> None:
-    leave = sys.exit
+def _after_fork() -> None:
+    for run in _runs:
+        run._after_fork()
 
-    def noting_exit(status: Any = None) -> NoReturn:
-        global _exit_status
-        _exit_status = status  # nothing else tells an exit handler the status
-        leave(status)
 
-    def after_fork() -> None:
-        for run in _runs:
-            run._after_fork()
-
-    sys.exit = noting_exit
-    atexit.register(_at_exit)
-    if (workers := sys.modules.get("multiprocessing")) and workers.parent_process():  # they skip exit handlers
-        sys.modules["multiprocessing.util"].Finalize(None, _at_exit, exitpriority=0)
-    os.register_at_fork(after_in_child=after_fork)
+os.register_at_fork(after_in_child=_after_fork)
 
 
 def _given(value: Any, variable: str) -> Any:
@@ -122,7 +109,7 @@ def _begin(info: RunInfo, store: Store, resume: str | None, fork: inheritance.Fo
         seat = take_seat(store, info, launch, start, resume)
     except OSError as error:
         raise UserError(f"Cannot record in {store.root}: {error.strerror}. Set STOKER_DIR.") from error
-    hosted = HOST_VARIABLE in os.environ  # then `stoker exec` watches the host and the console
+    hosted = seat.hosted  # then `stoker exec` watches the host and the console
     session = Session(seat, start, launch.local_rank == 0 and not hosted, console and not hosted and current() is None)
     run = Run(seat.run.info(), Store(seat.run.path.parent.parent), session)
     earlier = inheritance.from_attempts([one for one in seat.run.attempts() if one.number < seat.attempt.number])
@@ -133,7 +120,7 @@ def _begin(info: RunInfo, store: Store, resume: str | None, fork: inheritance.Fo
         inheritance.copy_readings(fork, session.recorder)
     if hosted and launch.rank == 0:
         for label in ("name", "group", "job_type", "notes", "tags"):
-            if getattr(info, label) and not getattr(run, label):
+            if getattr(info, label) and not getattr(run._info, label):
                 setattr(run, label, getattr(info, label))
     elif seat.rank == 0:
         warn(f"recording {run.path}{f', attempt {run.attempt},' * run.resumed} in {seat.run.path}")
@@ -162,7 +149,7 @@ def init(
     **others: Any,
 ) -> Run:
     """Begin a run, or join the one that this process's job has begun. `docs/tracking.md` describes the arguments."""
-    global _begun, _exit_status
+    global _begun, _watched_pid
     options = config_values(settings)
     disabled = os.environ.get("WANDB_DISABLED", "").lower() in ("1", "true")
     mode, resume = (
@@ -171,7 +158,7 @@ def init(
     )
     _check(mode, resume, others)
     values = selected(config_values(config), config_include_keys, config_exclude_keys)
-    if (previous := current()) and reinit != "create_new":
+    if (previous := current()) and reinit != "create_new" and _watched_pid == os.getpid():  # not a fork's parent's
         if reinit not in (True, "finish_previous") and "ipykernel" not in sys.modules:
             previous.config.update(values)
             return previous
@@ -198,9 +185,9 @@ def init(
         run = _begin(info, store, _RESUMES[resume], fork, _given(options.get("console"), "CONSOLE") != "off")
     if values:
         run.config.update(values)
-    if not _begun:
-        _watch_the_ending()
-    _begun, _exit_status = _begun + 1, None
+    if _watched_pid != os.getpid():
+        ExitWatch(_at_exit)
+    _begun, _watched_pid = _begun + 1, os.getpid()
     _runs[:] = [*(one for one in _runs if not one.finished), run]
     return run
 
@@ -224,6 +211,13 @@ def span(category: str) -> TimedSpan:
             run.span(category)._record(seconds)
 
     return TimedSpan(record)
+
+
+def termlog(string: str = "", *arguments: Any, **options: Any) -> None:
+    warn(string)
+
+
+termwarn = termerror = termlog
 
 
 def login(*arguments: Any, **options: Any) -> bool:

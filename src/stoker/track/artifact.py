@@ -8,8 +8,18 @@ from pathlib import Path
 from typing import IO, Any, Self
 
 from stoker.common.errors import UserError
-from stoker.record.artifacts import Entry, Manifest, Version, add_version, copy_hashing, inner_path, store_object
+from stoker.record.artifacts import (
+    Entry,
+    Manifest,
+    Version,
+    add_version,
+    copy_hashing,
+    inner_path,
+    object_path,
+    store_object,
+)
 from stoker.record.store import Store, folder_name
+from stoker.track.lacking import lacking
 from stoker.track.media import Loggable, Table, stored
 from stoker.track.recorder import warn
 from stoker.track.redaction import Redactor
@@ -24,13 +34,14 @@ def _files_in(folder: Path, name: str | None) -> Iterator[tuple[str, Path]]:
 
 
 class Artifact:
-    """Files are read when the artifact is logged, and a fault in adding one is reported then."""
+    """A file is stored as it is when it is added. A fault in that is reported when the artifact is logged."""
 
     def __init__(
         self, name: str, type: str, description: str | None = None, metadata: Any = None, **ignored: Any
     ) -> None:
         self.name, self.type, self.description, self.metadata = name, type, description, metadata or {}
         self._files: dict[str, Path] = {}
+        self._taken: dict[Path, Entry] = {}  # stored objects, by their paths
         self._references: list[tuple[str, str | None, bool]] = []
         self._scratch: tempfile.TemporaryDirectory[str] | None = None
         self._stored: Version | None = None
@@ -42,12 +53,27 @@ class Artifact:
         artifact._stored = version
         return artifact
 
+    def _take(self, name: str, file: Path) -> None:
+        from stoker.track.api import current
+
+        self._files[name] = file
+        if (run := current()) and not run.disabled:
+            with contextlib.suppress(OSError):  # it is tried again, and reported, when the artifact is logged
+                entry = store_object(run._store, file)
+                self._files[name] = object_path(run._store, entry.sha256 or "")
+                self._taken[self._files[name]] = entry
+
     def add_file(self, local_path: PathLike, name: str | None = None, **ignored: Any) -> None:
-        self._files[name or Path(local_path).name] = Path(local_path).absolute()
+        self._take(name or Path(local_path).name, Path(local_path).absolute())
 
     def add_dir(self, local_path: PathLike, name: str | None = None, **ignored: Any) -> None:
         folder = Path(local_path).absolute()
-        self._files.update(_files_in(folder, name) if folder.is_dir() else {name or folder.name: folder})
+        for inner, file in _files_in(folder, name) if folder.is_dir() else [(name or folder.name, folder)]:
+            self._take(inner, file)
+
+    def _entry(self, store: Store, file: Path) -> Entry:
+        in_this_store = file in self._taken and file.is_relative_to(store.root)
+        return self._taken[file] if in_this_store else store_object(store, file)
 
     def add_reference(self, uri: PathLike, name: str | None = None, checksum: bool = True, **ignored: Any) -> None:
         """Records where a file is without copying it. A remote one is not contacted."""
@@ -83,7 +109,7 @@ class Artifact:
 
     def store_in(self, store: Store, project: str, run: str) -> Version:
         if self._stored is None:
-            entries = {name: store_object(store, file) for name, file in self._files.items()} | dict(self._referenced())
+            entries = {name: self._entry(store, file) for name, file in self._files.items()} | dict(self._referenced())
             checked = {str(inner_path(name)): entry for name, entry in sorted(entries.items())}
             metadata = Redactor().value(plain(self.metadata))
             self._stored = add_version(
@@ -116,6 +142,9 @@ class Artifact:
 
     def used_by(self) -> list[str]:
         return self._version().used_by()
+
+    def __getattr__(self, name: str) -> Any:
+        return lacking(name, "An artifact")
 
     def download(self, root: PathLike | None = None, **ignored: Any) -> str:
         version = self._version()

@@ -1,17 +1,17 @@
 """What a run takes over from before: from its own earlier attempts, or from the run that it forks."""
 
 import re
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from stoker.common.errors import UserError
 from stoker.common.safetext import strict
-from stoker.record.events import AnyEvent, Config, Facts, Media, Metrics
-from stoker.record.files import EventReader, last_events
+from stoker.record.events import Config, Facts, Media, Metrics
+from stoker.record.files import EventReader
 from stoker.record.store import AttemptFolder, RunFolder, Store
 from stoker.track.recorder import Recorder
+from stoker.track.redaction import REDACTED
 
-_SETTINGS = (b'{"event":"config"', b'{"event":"facts"')
+_NOT_FINITE = ("nan", "inf", "-inf")
 
 
 class Fork(NamedTuple):
@@ -36,24 +36,28 @@ def parse_fork(store: Store, project: str, text: str) -> Fork:
     return Fork(nearby if RunFolder.is_run(nearby.path) else store.find(match[1]), int(match[2]))
 
 
-def _settings(attempt: AttemptFolder) -> Iterator[AnyEvent]:
-    for rank in attempt.ranks()[:1]:
-        yield from EventReader(attempt.events_file(rank), only=_SETTINGS).poll()
+def _as_given(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _as_given(item) for key, item in value.items() if item != REDACTED}
+    return list(map(_as_given, value)) if isinstance(value, list) else float(value) if value in _NOT_FINITE else value
 
 
 def from_attempts(attempts: list[AttemptFolder]) -> Inherited:
+    """From each attempt's lowest rank. A secret was never stored, so the script must give it again."""
     step = -1
     config: dict[str, Any] = {}
     summary: dict[str, Any] = {}
     for attempt in attempts:
-        tails = (event for rank in attempt.ranks() for event in last_events(attempt.events_file(rank), 1 << 18))
-        logged = [event for event in tails if isinstance(event, Metrics | Media)]
-        step = max((event.step for event in logged if event.step is not None), default=step)
-        summary |= {key: float(v) for event in logged if isinstance(event, Metrics) for key, v in event.values.items()}
-        for event in _settings(attempt):
-            config |= event.values if isinstance(event, Config) else {}
-            summary |= event.values if isinstance(event, Facts) and event.topic == "summary" else {}
-    return Inherited(step + 1, config, summary)
+        last = None
+        for event in (event for rank in attempt.ranks()[:1] for event in EventReader(attempt.events_file(rank)).poll()):
+            if isinstance(event, Metrics | Media) and event.step is not None:
+                last = max(event.step, last or 0)
+            if isinstance(event, Config):
+                config |= event.values
+            elif isinstance(event, Metrics) or (isinstance(event, Facts) and event.topic == "summary"):
+                summary |= event.values
+        step = step if last is None else last
+    return Inherited(step + 1, _as_given(config), _as_given(summary))
 
 
 def copy_readings(fork: Fork, recorder: Recorder) -> None:

@@ -14,7 +14,7 @@ from stoker.record.store import AttemptFolder, RunFolder, RunInfo, Store, new_ru
 from stoker.track.launcher import Launch
 
 HOST_VARIABLE = "STOKER_ATTEMPT"  # set by `stoker exec` for its command
-GUEST_MARK = ".guest"
+GUEST_MARKS = ".guest-*"  # in its attempt's folder, once a script has joined
 _LATE_RANK_S = 300  # a rank may start this long after all the others were last heard of
 
 
@@ -24,6 +24,7 @@ class Seat(NamedTuple):
     rank: int
     guest: bool = False
     founder: bool = False  # it began the run's first attempt
+    hosted: bool = False  # it is part of the run of a `stoker exec` around it
 
 
 def _last_attempt(run: RunFolder) -> tuple[AttemptFolder | None, RankState | None]:
@@ -73,18 +74,26 @@ def _unfinished_run(store: Store, project: str, start: Start) -> str | None:
     return None
 
 
-def _as_guest(launch: Launch, start: Start) -> Seat | None:
+def _as_guest(info: RunInfo, launch: Launch, start: Start) -> Seat | None:
+    """The first job that `stoker exec`'s command tracks is that run. Others are runs of their own."""
     folder = Path(os.environ.get(HOST_VARIABLE) or os.devnull)
-    if not folder.is_dir():
+    if not folder.is_dir() or info.id not in ("", (host := RunFolder(folder.parent)).info().id):
         return None
+    job, restarts = launch.job or os.urandom(4).hex(), launch.launch.partition("/")[0]
+    mine = GUEST_MARKS.replace("*", f"{job}+{restarts}")
+    if (marks := [mark.name for mark in folder.glob(GUEST_MARKS)]) and mine not in marks:
+        if marks[0].partition("+")[0] != mine.partition("+")[0]:
+            return None
+        seat = _seat(Store(host.path.parent.parent), host.info(), launch, start, "allow")  # torchrun has restarted it
+        return seat and seat._replace(hosted=True)
+    (folder / mine).touch()
     attempt = AttemptFolder(folder, int(folder.name.rpartition("-")[2]))
-    (folder / GUEST_MARK).touch()
-    return Seat(RunFolder(folder.parent), attempt, launch.rank, guest=not join_attempt(attempt, launch.rank, start))
+    return Seat(host, attempt, launch.rank, guest=not join_attempt(attempt, launch.rank, start), hosted=True)
 
 
 def take_seat(store: Store, info: RunInfo, launch: Launch, start: Start, resume: str | None) -> Seat:
     """`info.id` is empty unless the user chose it."""
-    if seat := _as_guest(launch, start):
+    if seat := _as_guest(info, launch, start):
         return seat
     if run_id := info.id or (resume == "auto" and _unfinished_run(store, info.project, start)):
         seat = _seat(store, msgspec.structs.replace(info, id=run_id), launch, start, resume or "allow")

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Literal
 import msgspec
 
 from stoker.track import png
+from stoker.track.lacking import lacking
 from stoker.track.values import as_array, plain
 
 MAX_TABLE_ROWS = 200_000
@@ -158,6 +159,9 @@ class Table(Loggable):
         cells = list(data)
         self.data = [[*row, cell] for row, cell in zip(self.data or [[]] * len(cells), cells, strict=False)]
         self.columns.append(name)
+
+    def __getattr__(self, name: str) -> Any:
+        return lacking(name, "A table")
 
     def encoded(self, describe: Callable[[Loggable], dict[str, Any]]) -> Content:
         """`describe` stores a cell that is an image or the like, and gives what stands for it."""

@@ -42,11 +42,15 @@ class _Stream:
             self._unfinished = b""
         return [_last_drawn(line).rstrip(b"\r") for line in lines]
 
-    def pass_on(self, data: bytes) -> None:
-        with contextlib.suppress(OSError):  # nobody reads it any more, but the record still wants it
+    def pass_on(self, data: bytes) -> bool:
+        """False if it went to a pipe whose reader has left. A full disk or a lost terminal stops nothing."""
+        try:
             while data:
                 select.select([], [self.destination], [])
                 data = data[os.write(self.destination, data) :]
+        except OSError as error:
+            return not isinstance(error, BrokenPipeError)
+        return True
 
 
 class _Record:
@@ -94,7 +98,9 @@ def pass_and_record(
             if events := "".join(json.dumps(event | {"text": text}) + "\n" for text in texts).encode():
                 record.write(events)
             on_data(stream.name, data)
-            stream.pass_on(data)
+            if not stream.pass_on(data):  # as after `| head`: the writer finds out as it would without us
+                del streams[pipe]
+                os.close(pipe)
 
 
 def main(file: str, stdout_pipe: int, stderr_pipe: int) -> None:

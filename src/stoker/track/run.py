@@ -7,6 +7,7 @@ import time
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from pathlib import Path
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Self
 
 import msgspec
@@ -38,7 +39,7 @@ class _Label:
 
     def __get__(self, run: "Run", owner: type) -> Any:
         value = getattr(run._info, self._name) if run else self
-        return tuple(value) if isinstance(value, list) else value
+        return tuple(value) if isinstance(value, list) else run.id if value is None and self._name == "name" else value
 
     def __set__(self, run: "Run", value: Any) -> None:
         with run._faults.catching(f"the run's {self._name}"):
@@ -52,7 +53,8 @@ class Run:
     """Made by `stoker.init`. Without a session it is disabled: it holds its config and summary, and writes nothing."""
 
     name, notes, tags, group, job_type, entity = (_Label() for _ in range(6))
-    url = None
+    url = sweep_id = None
+    settings = SimpleNamespace(mode="offline")
 
     def __init__(self, info: RunInfo, store: Store, session: "Session | None") -> None:
         self._info, self._store, self._session = info, store, session
@@ -79,6 +81,12 @@ class Run:
     @property
     def path(self) -> str:
         return f"{self.project}/{self.id}"
+
+    def get_url(self) -> None:
+        """There is no server."""
+
+    def project_name(self) -> str:
+        return self.project
 
     @property
     def dir(self) -> str:
@@ -186,9 +194,9 @@ class Run:
 
         return TimedSpan(record)
 
-    def save(self, glob_str: "PathLike", base_path: "PathLike | None" = None, policy: str = "live") -> list[str]:
+    def save(self, glob_str: "PathLike" = "", base_path: "PathLike | None" = None, policy: str = "live") -> list[str]:
         """Copy files into the run: `now`, at its `end`, or now and whenever they change (`live`)."""
-        if self._session:
+        if self._session and glob_str:
             with self._faults.catching(f"the files '{glob_str}'"):
                 return self._session.saved_files().add(os.fspath(glob_str), base_path, policy)
         return []

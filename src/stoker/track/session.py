@@ -78,6 +78,8 @@ class Session:
             warn(f"saved files were still being copied after {FILES_WAIT_S:.0f} s, so the run has their earlier state.")
 
     def close(self, exit_code: int | None, error: BaseException | None) -> None:
+        if isinstance(error, SystemExit) and error.code and isinstance(error.__context__, Exception):
+            error = error.__context__  # a wrapper, such as PyTorch's for workers, caught it and exited
         self.passing_error = None if error else sys.exception()
         printed = self._capture is not None and error is getattr(sys, "last_value", None)
         if self._files:

@@ -33,7 +33,7 @@ def loss_spikes(case: Case) -> Iterator[Finding]:
         far = height > (10 * noise(around) if len(before) >= 5 else 2 * level) and height > max(
             0.3 * level, 0.1 * values[0], 0.01
         )
-        if far and (len(before) < 5 or noise(around) < 0.3 * level) and after.min() < level + height / 2:
+        if far and (len(loss) < 10 or noise(around) < 0.3 * level) and after.min() < level + height / 2:
             if spikes and row - spikes[-1][1] <= 5:
                 spikes[-1] = max(spikes[-1], (height, row, level))
             else:

@@ -1,0 +1,59 @@
+"""Learn what ended the process, which Python does not tell an exit handler."""
+
+import atexit
+import sys
+import threading
+from collections.abc import Callable
+from types import CodeType
+from typing import Any, NoReturn
+
+_FREE_TOOL_IDS = (4, 3)  # the others are kept for debuggers, coverage, profilers and optimizers
+
+
+def _outermost_code() -> CodeType:
+    """What an exception must leave to end this process: the program, or a worker's `run`."""
+    frame = sys._current_frames()[threading.main_thread().ident or 0]
+    while frame.f_back and frame.f_back.f_code.co_qualname != "BaseProcess._bootstrap":
+        frame = frame.f_back
+    return frame.f_code
+
+
+class ExitWatch:
+    def __init__(self, on_exit: Callable[[BaseException | None], None]) -> None:
+        self._on_exit, self._error = on_exit, None
+        monitoring = getattr(sys, "monitoring", None)
+        tools = [tool for tool in _FREE_TOOL_IDS if monitoring and monitoring.get_tool(tool) in (None, "stoker")]
+        if monitoring and tools:
+            self._watch_unwinding(monitoring, tools[0])
+        else:
+            self._watch_sys_exit()
+        atexit.register(self._exit)
+        if (workers := sys.modules.get("multiprocessing")) and workers.parent_process():  # they skip exit handlers
+            sys.modules["multiprocessing.util"].Finalize(None, self._exit, exitpriority=0)
+
+    def _watch_unwinding(self, monitoring: Any, tool: int) -> None:
+        outermost = _outermost_code()
+
+        def unwound(code: CodeType, offset: int, error: Any) -> None:
+            if code is outermost:
+                self._error = error
+
+        if monitoring.get_tool(tool) is None:  # a forked child has it already
+            monitoring.use_tool_id(tool, "stoker")
+        monitoring.register_callback(tool, monitoring.events.PY_UNWIND, unwound)
+        monitoring.set_events(tool, monitoring.events.PY_UNWIND)
+
+    def _watch_sys_exit(self) -> None:
+        """Python 3.11 has no monitoring. This misses an exit that does not look up `sys.exit` after `init`."""
+        leave = sys.exit
+
+        def noting_exit(status: Any = None) -> NoReturn:
+            error: Any = SystemExit(status)
+            error.__context__, self._error = sys.exception(), error
+            leave(status)
+
+        sys.exit = noting_exit
+
+    def _exit(self) -> None:
+        at_a_prompt = hasattr(sys, "ps1") or "ipykernel" in sys.modules  # where an error ends nothing
+        self._on_exit(None if at_a_prompt else getattr(sys, "last_value", None) or self._error or sys.exception())
