@@ -4,8 +4,7 @@ from typing import Any
 import click
 import msgspec
 
-from stoker.cli.shared import json_option
-from stoker.cli.targets import warn
+from stoker.cli.shared import json_option, warn
 from stoker.common.errors import UserError
 from stoker.common.safetext import printable, strict_json
 from stoker.record.artifacts import Version, all_versions, find_version

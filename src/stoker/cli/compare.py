@@ -46,9 +46,8 @@ def _cell(value: Any) -> str:
 
 
 def _print_table(runs: list[dict[str, Any]], settings: list[str], metrics: list[str]) -> None:
-    from rich.console import Console
 
-    from stoker.doctor.terminal import plain, plain_table
+    from stoker.doctor.terminal import plain, plain_table, table_console
 
     rows: dict[str, list[Any]] = {"outcome": [run["cause"] or run["outcome"] for run in runs]}
     rows |= {key: [run["config"].get(key) for run in runs] for key in settings[:_MAX_CONFIG_KEYS]}
@@ -66,7 +65,7 @@ def _print_table(runs: list[dict[str, Any]], settings: list[str], metrics: list[
     table = plain_table(*header)
     for row in body:
         table.add_row(*map(plain, row))
-    Console(width=None if Console().is_terminal else 400).print(table)
+    table_console().print(table)
     if len(settings) > _MAX_CONFIG_KEYS:
         print(f"{len(settings) - _MAX_CONFIG_KEYS} more settings differ. --json lists them.")
 

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from stoker.cli import targets
-from stoker.cli.shared import json_option
+from stoker.cli.shared import json_option, warn
 from stoker.common.errors import UserError
 from stoker.common.safetext import strict_json
 
@@ -31,17 +31,17 @@ def show_report(report: "Report", as_json: bool, all_metrics: bool = False, mark
 
 
 def _show_overview(reports: list[dict[str, Any]], as_json: bool, markdown: bool) -> None:
-    from rich.console import Console
 
     from stoker.doctor.markdown import markdown_overview
     from stoker.doctor.overview import cause_totals, print_overview
+    from stoker.doctor.terminal import table_console
 
     if as_json:
         print(strict_json({"jobs": reports, "totals": cause_totals(reports)}))
     elif markdown:
         print(markdown_overview(reports))
     else:
-        print_overview(Console(width=None if Console().is_terminal else 400), reports)
+        print_overview(table_console(), reports)
 
 
 def _diagnose_all(found: "list[Job | RunFolder]", options: "Options") -> "tuple[list[dict[str, Any]], Report | None]":
@@ -56,7 +56,7 @@ def _diagnose_all(found: "list[Job | RunFolder]", options: "Options") -> "tuple[
         except (UserError, OSError) as error:
             if len(found) == 1:
                 raise
-            targets.warn(str(error))  # one job must not hide the others
+            warn(str(error))  # one job must not hide the others
             continue
         if getattr(target, "found_in_folder", False) and not report.shows_training:
             passed_over += 1
@@ -64,9 +64,7 @@ def _diagnose_all(found: "list[Job | RunFolder]", options: "Options") -> "tuple[
             reports.append(report.as_dict())
             last = report
     if passed_over:
-        targets.warn(
-            f"passed over {counted(passed_over, 'file')} with no training in {'it' if passed_over == 1 else 'them'}."
-        )
+        warn(f"passed over {counted(passed_over, 'file')} with no training in {'it' if passed_over == 1 else 'them'}.")
     return reports, last
 
 
@@ -82,7 +80,7 @@ def _follow(opened: targets.Targets, options: "Options") -> None:
             f"{f.kind} {f.severity}": f"{f.kind}: {f.summary}" for f in report.findings
         }
         for key in [key for key in news if key not in said]:
-            targets.warn(news[key])
+            warn(news[key])
         said |= set(news)
         if report.outcome in ("finished", "failed", "interrupted") and not opened.copiers:
             return

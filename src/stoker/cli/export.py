@@ -4,6 +4,7 @@ from pathlib import Path
 import click
 
 from stoker.cli import targets
+from stoker.cli.shared import warn
 from stoker.common.errors import UserError
 
 
@@ -47,6 +48,6 @@ def export(
     else:
         WRITERS[chosen](rows, sys.stdout.buffer)
     for text in history.skipped:
-        targets.warn(f"skipped {text}")
+        warn(f"skipped {text}")
     if not history.series:
-        targets.warn(f"{history.name} has no readings.")
+        warn(f"{history.name} has no readings.")

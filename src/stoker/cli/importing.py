@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 import click
 
 from stoker.cli import targets
-from stoker.cli.shared import json_option
+from stoker.cli.shared import json_option, warn
 from stoker.common.errors import UserError
 from stoker.common.safetext import printable, strict_json
 from stoker.common.units import counted
@@ -37,18 +37,18 @@ def _import_all(opened: targets.Targets, options: "Options", labels: "Labels", q
         except UserError as error:
             if len(jobs) == 1:
                 raise
-            targets.warn(str(error))
+            warn(str(error))
             continue
         if result is None:
             continue
         results.append(result)
         for text in result.skipped:
-            targets.warn(f"{job.name}: skipped {text}")
+            warn(f"{job.name}: skipped {text}")
         if not quiet:
             added = f"{counted(result.new_readings, 'new reading')}, {counted(result.new_lines, 'new line')}"
             print(printable(f"{job.name} -> {result.project}/{result.id}: {added}, {result.outcome}"), flush=True)
     if results and len(results) < len(jobs):
-        targets.warn(f"passed over {counted(len(jobs) - len(results), 'file')} with no training.")
+        warn(f"passed over {counted(len(jobs) - len(results), 'file')} with no training.")
     return results
 
 

@@ -4,8 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from stoker.cli.shared import json_option
-from stoker.cli.targets import warn
+from stoker.cli.shared import json_option, warn
 from stoker.common.errors import UserError
 from stoker.common.safetext import strict_json
 
@@ -64,9 +63,8 @@ def ls(as_json: bool, **filters: Any) -> None:
 
 
 def _print_table(runs: list[dict[str, Any]]) -> None:
-    from rich.console import Console
 
-    from stoker.doctor.terminal import OUTCOME_STYLES, plain, plain_table
+    from stoker.doctor.terminal import OUTCOME_STYLES, plain, plain_table, table_console
 
     names = [key for key in ("id", "project", "group", "name", "tags") if any(run[key] for run in runs)]
     table = plain_table(*names, "state", "created", "step", "attempts", left=len(names) + 2)
@@ -78,4 +76,4 @@ def _print_table(runs: list[dict[str, Any]]) -> None:
             "" if run["step"] is None else f"{run['step']:,}",
             str(run["attempts"]),
         )
-    Console(width=None if Console().is_terminal else 400).print(table)
+    table_console().print(table)

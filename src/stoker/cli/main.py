@@ -8,8 +8,8 @@ import sys
 import click
 
 from stoker import __version__
+from stoker.cli.shared import warn
 from stoker.common.errors import UserError, did_you_mean
-from stoker.common.safetext import printable
 
 COMMANDS = {  # the module in this package, and its function
     "train": "train.train",
@@ -69,5 +69,5 @@ def main() -> None:
 
 
 def _fail(message: str) -> None:
-    print(f"stoker: {printable(message)}", file=sys.stderr)
+    warn(message)
     sys.exit(2)

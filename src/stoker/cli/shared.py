@@ -1,10 +1,12 @@
 """Arguments and checks that several commands have in common."""
 
 import importlib.util
+import sys
 
 import click
 
 from stoker.common.errors import missing_extra
+from stoker.common.safetext import printable
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON on stdout.")
 config_argument = click.argument("source", metavar="PRESET_OR_YAML")
@@ -22,3 +24,7 @@ def need_trainer(command: str) -> None:
     from stoker.train.allocator import keep_freed_memory
 
     keep_freed_memory()
+
+
+def warn(message: str) -> None:
+    print(f"stoker: {printable(message)}", file=sys.stderr)

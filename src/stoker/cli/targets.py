@@ -144,9 +144,3 @@ def only(found: "Sequence[Job | RunFolder]", what: str) -> "Job | RunFolder":
     if len(found) != 1:
         raise UserError(f"{what} takes one job, and this is {len(found)}. Name one, or add --one-job.")
     return found[0]
-
-
-def warn(message: str) -> None:
-    from stoker.common.safetext import printable
-
-    print(f"stoker: {printable(message)}", file=sys.stderr)

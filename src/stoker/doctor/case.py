@@ -8,7 +8,7 @@ import numpy as np
 
 from stoker.doctor.incidents import Incident, find_incidents
 from stoker.doctor.roles import find_roles, seconds_a_unit
-from stoker.record.history import NO_RANK, Floats, History, Line, Series, line_of, source_and_line, source_of
+from stoker.record.history import Floats, History, Line, Series, line_of, source_and_line, source_of
 from stoker.record.meaning import LOSS_KEY_SETTING, is_eval, words
 
 _RANKS_RUN_ON_S = 30  # until a launcher ends them, other ranks may log on
@@ -110,7 +110,7 @@ class Case:
         found = find_incidents(lines)
         times = [incident.line.time for incident in found if incident.line.time is not None]
         if (
-            len({incident.line.place >> 50 for incident in found}) > 1
+            len({source_and_line(incident.line.place)[0] for incident in found}) > 1
             and len(times) == len(found)
             and max(times) - min(times) < 1e7
         ):
@@ -180,14 +180,10 @@ class Case:
         if (series := self.progress) is None:
             return ""
         own = series.attempts == line.attempt
-        near = own & (source_of(series.places) == line.place >> 50)
+        near = own & (source_of(series.places) == source_and_line(line.place)[0])
         own &= ~(series.times > (line.time or np.inf) + 1) | self.history.from_log
         before = np.flatnonzero(near & (series.places <= line.place) if near.any() else own)
         if not len(before):
             return " before its first reading"
         position = self.position(series, int(before[-1]))
         return f" in or after {position}" if position.startswith("epoch") else f" after {position}"
-
-
-def rank_of(series: Series, row: int) -> int | None:
-    return None if series.ranks[row] == NO_RANK else int(series.ranks[row])

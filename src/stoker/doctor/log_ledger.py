@@ -9,7 +9,7 @@ from stoker.doctor.ledger import CATEGORIES, Ledger, balanced
 from stoker.doctor.pauses import SAVING, find_pauses
 from stoker.doctor.throughput import steps_per_second
 from stoker.record.events import Category
-from stoker.record.history import Series
+from stoker.record.history import Series, source_and_line, source_of
 from stoker.record.meaning import is_eval, words
 
 Seconds = dict[Category, float]
@@ -119,7 +119,8 @@ def unsaved_work(case: Case) -> dict[str, float]:
     saves = [
         line for line in case.history.lines if SAVING.search(line.text) and not _ABOUT_THE_FUTURE.search(line.text)
     ]
-    saves = [line for line in saves if line.place > part.places[0] and line.place >> 50 == part.places[0] >> 50]
+    source = source_of(part.places)[0]
+    saves = [line for line in saves if line.place > part.places[0] and source_and_line(line.place)[0] == source]
     done = [line for line in saves if line.place < part.places[-1] or not re.search("(?i)saving|writing", line.text)]
     if not done:
         return {}

@@ -27,6 +27,12 @@ def plain(text: str, style: str = "") -> Text:
     return Text(printable(text), style)
 
 
+def table_console() -> Console:
+    """Into a pipe or a file, a table's rows are not folded."""
+    console = Console()
+    return console if console.is_terminal else Console(width=400)
+
+
 def plain_table(*headers: str, left: int = 1) -> Table:
     """A table whose first `left` columns hold text, and the rest numbers."""
     table = Table(box=None, pad_edge=False, header_style="dim", show_header=any(headers))

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import IO, Any
 
 import msgspec
-import numpy as np
 
 from stoker import __version__
 from stoker.common.safetext import strict, strict_number
@@ -19,11 +18,10 @@ from stoker.ingest.options import Options
 from stoker.ingest.reading import Reading, read_job
 from stoker.record.events import FORMAT, Config, Console, Event, Exit, Metrics, Origin, Outcome, Start
 from stoker.record.files import EventReader, append_events, last_events
-from stoker.record.history import MAX_PIECE, NO_RANK, History, Line, Series, source_and_line
+from stoker.record.history import MAX_PIECE, NO_RANK, History, Line, in_order, source_and_line
 from stoker.record.loading import origin_place
 from stoker.record.store import RunFolder, RunInfo, Store
 
-_BATCH = 1 << 15
 _PROBES = 20  # stored events that are compared with the log, to tell a grown file from another file
 
 
@@ -70,29 +68,16 @@ def _origin(where: int, rank: int | None, stored_index: list[int]) -> Origin:
 
 def _metrics(history: History, stored_index: list[int]) -> Iterator[tuple[int, Metrics]]:
     """With its attempt, one event for each line that has readings."""
-    if not history.series:
-        return
-    keys = list(history.series)
-    key_of = np.repeat(np.arange(len(keys)), [len(one) for one in history.series.values()])
-    merged = Series.joined(list(history.series.values()))
-    order = np.lexsort((merged.places, merged.attempts))
-
-    def rows() -> Iterator[tuple[Any, ...]]:
-        for begin in range(0, len(order), _BATCH):
-            part = merged[chosen := order[begin : begin + _BATCH]]
-            steps = np.where(np.isfinite(part.steps), part.steps, np.inf)  # which, unlike NaN, equals itself
-            columns = (part.attempts, part.places, steps, part.times, part.ranks, key_of[chosen], part.values)
-            yield from zip(*(column.tolist() for column in columns), strict=True)
-
-    for (attempt, where, step), group in itertools.groupby(rows(), lambda row: row[:3]):
+    rows = (
+        ((attempt, where, int(step) if abs(step) < 1e18 else None), time, rank, key, value)
+        for key, value, step, time, attempt, rank, where in in_order(history.series)
+    )
+    for (attempt, where, step), group in itertools.groupby(rows, lambda row: row[0]):
         same = list(group)
-        time, rank = same[0][3:5]
-        values: dict[str, Any] = {keys[key]: strict_number(value) for *_, key, value in same}
+        time, rank = same[0][1:3]
+        values: dict[str, Any] = {key: strict_number(value) for *_, key, value in same}
         origin = _origin(where, None if rank == NO_RANK else rank, stored_index)
-        yield (
-            attempt,
-            Metrics(time if math.isfinite(time) else None, values, int(step) if abs(step) < 1e18 else None, origin),
-        )
+        yield attempt, Metrics(time if math.isfinite(time) else None, values, step, origin)
 
 
 def _stored(run: RunFolder) -> Iterator[Metrics | Console]:

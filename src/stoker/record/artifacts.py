@@ -15,7 +15,7 @@ import msgspec
 
 from stoker.common.errors import UserError, did_you_mean
 from stoker.record.events import FORMAT
-from stoker.record.files import require_known_format, write_atomically
+from stoker.record.files import partial_file, require_known_format, write_atomically
 from stoker.record.store import Store, folder_name
 
 _VERSION = re.compile(r"v(\d{1,9})")
@@ -116,14 +116,11 @@ class Version:
             source = Path(entry.reference[7:]) if entry.reference else object_path(self.store, entry.sha256 or "")
             target = folder / inner_path(name)
             target.parent.mkdir(parents=True, exist_ok=True)
-            partial = target.with_name(f".partial-{os.urandom(4).hex()}")
-            try:
+            with partial_file(target.parent) as partial:
                 copied = copy_hashing(source, partial)
                 if copied.size != entry.size or entry.sha256 not in (None, copied.sha256):
                     raise UserError(f"{name} of {self.reference} has changed since it was logged: {source}")
                 partial.replace(target)
-            finally:
-                partial.unlink(missing_ok=True)
         return remote
 
 
@@ -144,13 +141,10 @@ def object_path(store: Store, sha256: str) -> Path:
 
 def store_object(store: Store, file: Path) -> Entry:
     (objects := store.root / ".objects").mkdir(parents=True, exist_ok=True)
-    partial = objects / f".partial-{os.urandom(6).hex()}"
-    try:
+    with partial_file(objects) as partial:
         entry = copy_hashing(file, partial)
         (target := object_path(store, entry.sha256 or "")).parent.mkdir(exist_ok=True)
         partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)
     return entry
 
 

@@ -8,11 +8,10 @@ from collections.abc import Iterable, Iterator
 from typing import IO, NamedTuple
 
 import msgspec
-import numpy as np
 
 from stoker.common.errors import missing_extra
 from stoker.common.safetext import spreadsheet_cell, strict_number
-from stoker.record.history import FIRST_DATED_TIME, NO_RANK, Series
+from stoker.record.history import FIRST_DATED_TIME, NO_RANK, Series, in_order
 
 _BATCH = 1 << 16
 
@@ -28,25 +27,15 @@ class Reading(NamedTuple):
 
 def readings(series: dict[str, Series]) -> Iterator[Reading]:
     """Every reading, in the order in which it was written."""
-    if not series:
-        return
-    keys = list(series)
-    key_of = np.repeat(np.arange(len(keys)), [len(one) for one in series.values()])
-    merged = Series.joined(list(series.values()))
-    order = np.lexsort((merged.places, merged.attempts))
-    for begin in range(0, len(order), _BATCH):
-        chosen = order[begin : begin + _BATCH]
-        part = merged[chosen]
-        columns = (key_of[chosen], part.values, part.steps, part.times, part.ranks, part.attempts)
-        for key, value, step, time, rank, attempt in zip(*(column.tolist() for column in columns), strict=True):
-            yield Reading(
-                keys[key],
-                value,
-                int(step) if math.isfinite(step) else None,
-                time if FIRST_DATED_TIME < time < math.inf else None,
-                None if rank == NO_RANK else rank,
-                attempt,
-            )
+    for key, value, step, time, attempt, rank, _ in in_order(series):
+        yield Reading(
+            key,
+            value,
+            int(step) if math.isfinite(step) else None,
+            time if FIRST_DATED_TIME < time < math.inf else None,
+            None if rank == NO_RANK else rank,
+            attempt,
+        )
 
 
 def write_jsonl(rows: Iterable[Reading], out: IO[bytes]) -> None:

@@ -154,14 +154,21 @@ def last_events(path: Path, tail_bytes: int = 1 << 15) -> list[AnyEvent]:
     return list(EventReader(path, max(0, path.stat().st_size - tail_bytes)).poll())
 
 
+@contextlib.contextmanager
+def partial_file(folder: Path) -> Iterator[Path]:
+    """A hidden name to write under and then rename. Whatever is left under it is removed."""
+    partial = folder / f".partial-{os.urandom(6).hex()}"
+    try:
+        yield partial
+    finally:
+        partial.unlink(missing_ok=True)
+
+
 def write_atomically(path: Path, content: bytes) -> None:
     """Readers see the old file or the new one, never a part."""
-    partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
-    try:
+    with partial_file(path.parent) as partial:
         with partial.open("wb") as file:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)

@@ -1,6 +1,6 @@
 """A run in memory, whatever its source. The doctor and `export` read nothing else."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, fields
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ from stoker.record.events import File, Lineage, Media, Note, Outcome, Span
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
 NO_RANK = -1
+_BATCH = 1 << 16
 MAX_PIECE = (1 << 20) - 1
 FIRST_DATED_TIME = 3e8  # in 1979. A smaller time comes from a log that shows no year, and only its differences count
 
@@ -93,6 +94,20 @@ class Series:
             keep[rows] = ~(self.steps[rows] >= resumed_at)
             resumed_at = np.fmin(resumed_at, np.fmin.reduce(self.steps[rows]))
         return self if keep.all() else self[keep]
+
+
+def in_order(series: dict[str, Series]) -> Iterator[tuple[str, float, float, float, int, int, int]]:
+    """Every reading as it was written: its key, and then its entry in each column of a `Series`."""
+    if not series:
+        return
+    keys = np.array(list(series), object)
+    key_of = np.repeat(np.arange(len(keys)), [len(one) for one in series.values()])
+    merged = Series.joined(list(series.values()))
+    order = np.lexsort((merged.places, merged.attempts))
+    for begin in range(0, len(order), _BATCH):
+        part = merged[chosen := order[begin : begin + _BATCH]]
+        columns = (keys[key_of[chosen]], *(getattr(part, column.name) for column in fields(part)))
+        yield from zip(*(column.tolist() for column in columns), strict=True)
 
 
 class Line(NamedTuple):

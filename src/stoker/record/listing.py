@@ -12,7 +12,7 @@ from stoker.record.liveness import run_state
 from stoker.record.store import RunFolder
 
 
-def last_step(run: RunFolder) -> int | None:
+def _last_step(run: RunFolder) -> int | None:
     for attempt in reversed(run.attempts()):
         for rank in attempt.ranks():
             for event in reversed(last_events(attempt.events_file(rank))):
@@ -25,7 +25,7 @@ def list_runs(folders: Iterable[RunFolder], on_unreadable: Callable[[str], None]
     runs = []
     for run in folders:
         try:
-            facts = {"state": run_state(run), "step": last_step(run), "attempts": len(run.attempts())}
+            facts = {"state": run_state(run), "step": _last_step(run), "attempts": len(run.attempts())}
             runs.append(msgspec.structs.asdict(run.info()) | facts | {"path": str(run.path)})
         except (UserError, OSError) as error:  # one run must not hide the others
             on_unreadable(str(error))

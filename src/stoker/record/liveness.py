@@ -12,8 +12,8 @@ from stoker.record.events import Exit, Heartbeat, Metrics, Outcome, Start
 from stoker.record.files import EventReader, encode_line, last_events
 from stoker.record.store import AttemptFolder, RunFolder
 
-HEARTBEAT_S = min(10.0, float(os.environ.get("STOKER_HANG_S") or 600) / 10)
 HANG_S = float(os.environ.get("STOKER_HANG_S") or 600)  # the least idleness that counts as hung
+HEARTBEAT_S = min(10.0, HANG_S / 10)
 SILENCE_S = 60.0  # a process on another host that is silent for this long counts as dead
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from stoker.record.artifacts import inner_path
 from stoker.record.events import File
+from stoker.record.files import partial_file
 from stoker.track.recorder import Recorder
 
 
@@ -40,11 +41,8 @@ class SavedFiles:
             targets.append(str(target := self.folder / inner_path(name)))
             if self._copied.get(target) != (stamp := (stat.st_size, stat.st_mtime_ns)):
                 target.parent.mkdir(parents=True, exist_ok=True)
-                partial = target.with_name(f".partial-{os.urandom(4).hex()}")
-                try:
+                with partial_file(target.parent) as partial:
                     shutil.copyfile(file, partial).replace(target)
-                finally:
-                    partial.unlink(missing_ok=True)
                 self._copied[target] = stamp
                 self._recorder.write(File(time.time(), name, stat.st_size))
         return targets
