@@ -140,3 +140,11 @@ def test_a_rerun_behind_the_same_banner_is_another_run_and_a_half_line_is_made_w
         stoker("import", "half.log")
     assert load_run(store.find("half")).series["loss"].values.tolist() == [3, 2, 1.25]
     assert stoker("logs", "half", "--search", "step 3").stdout == "step 3 loss 1.25\n"
+
+
+def test_a_wandb_file_hides_its_own_folders_and_no_other_log():
+    Path("files").mkdir()
+    Path("run-a.wandb").touch()
+    for name in ("files/output.log", "a.out", "b.out"):
+        Path(name).write_text(training())
+    assert [job["run"] for job in stoker_json("doctor", ".")["jobs"]] == ["a.out", "b.out"]

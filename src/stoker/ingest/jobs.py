@@ -74,9 +74,8 @@ def _walk(folder: Path, depth: int = 0) -> Iterator[Path]:
         yield folder
         return
     entries = sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))
-    if own := [entry for entry in entries if entry.suffix == ".wandb"]:
-        yield from own  # it holds all that the files beside it do
-        return
+    if any(entry.suffix == ".wandb" for entry in entries):  # it holds all that W&B's folders beside it do
+        entries = [entry for entry in entries if entry.name not in ("files", "logs", "tmp")]
     # Each checkpoint of Hugging Face's trainer holds the whole history so far.
     checkpoints = [entry for entry in entries if re.fullmatch(r"checkpoint-\d+", entry.name)]
     newest = max(checkpoints, key=lambda entry: int(entry.name[11:]), default=None)
