@@ -1,4 +1,5 @@
 import sys
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -44,15 +45,33 @@ def _show_overview(reports: list[dict[str, Any]], as_json: bool, markdown: bool)
         print_overview(table_console(), reports)
 
 
-def _diagnose_all(found: "list[Job | RunFolder]", options: "Options") -> "tuple[list[dict[str, Any]], Report | None]":
+def _write_page(reports: list[dict[str, Any]], file: str) -> None:
+    from stoker.web.report_page import report_page
+
+    if file == "-":
+        print(report_page(reports), end="")
+    else:
+        Path(file).write_text(report_page(reports))
+        warn(f"wrote {file}")
+
+
+def _diagnose_all(
+    found: "list[Job | RunFolder]", options: "Options", for_page: bool
+) -> "tuple[list[dict[str, Any]], Report | None]":
     """Each job's report as JSON, and the last in full. Files in a folder that show no training are left out."""
     from stoker.common.units import counted
-    from stoker.doctor.report import diagnose
+    from stoker.doctor.report import Report, diagnose
 
+    describe, timed_ranks = Report.as_dict, 1
+    if for_page:
+        from stoker.doctor.timeline import MAX_RANKS
+        from stoker.web.diagnosis import described
+
+        describe, timed_ranks = described, MAX_RANKS  # type: ignore[assignment]
     reports, last, passed_over = [], None, 0
     for target in found:
         try:
-            report = diagnose(targets.history_of(target, options))
+            report = diagnose(targets.history_of(target, options, timed_ranks))
         except (UserError, OSError) as error:
             if len(found) == 1:
                 raise
@@ -61,7 +80,7 @@ def _diagnose_all(found: "list[Job | RunFolder]", options: "Options") -> "tuple[
         if getattr(target, "found_in_folder", False) and not report.shows_training:
             passed_over += 1
         else:
-            reports.append(report.as_dict())
+            reports.append(describe(report))
             last = report
     if passed_over:
         warn(f"passed over {counted(passed_over, 'file')} with no training in {'it' if passed_over == 1 else 'them'}.")
@@ -90,6 +109,9 @@ def _follow(opened: targets.Targets, options: "Options") -> None:
 @click.argument("arguments", metavar="RUN_OR_PATH...", nargs=-1)
 @json_option
 @click.option("--markdown", is_flag=True, help="Print Markdown, for a bug report.")
+@click.option(
+    "--html", is_flag=False, flag_value="-", metavar="[FILE.html]", help="Write one page, to send to a colleague."
+)
 @click.option("--check", is_flag=True, help="Exit 1 if a run failed, was stopped or is ruined.")
 @click.option("--all-metrics", is_flag=True, help="List every metric.")
 @click.option("--explain", is_flag=True, help="Show how the lines were read, and which were not.")
@@ -102,6 +124,7 @@ def doctor(
     arguments: tuple[str, ...],
     as_json: bool,
     markdown: bool,
+    html: str | None,
     check: bool,
     all_metrics: bool,
     explain: bool,
@@ -116,6 +139,10 @@ def doctor(
     It takes runs' ids, log files, folders, and - for standard input.
     """
     options = targets.reader_options(loss_key, step_key, pattern)
+    if html and html != "-" and not html.lower().endswith((".html", ".htm")):  # `--html LOG` must not overwrite the log
+        arguments, html = (html, *arguments), "-"
+    if html and (explain or as_json or markdown):
+        raise UserError("--html cannot be combined with --json, --markdown or --explain.")
     with targets.opened(arguments, one_job, follow) as opened:
         if follow:
             _follow(opened, options)
@@ -124,11 +151,13 @@ def doctor(
 
             show_explanation(targets.only(opened.find(), "--explain"), options, as_json)
             return
-        reports, last = _diagnose_all(found := opened.find(), options)
-        if last and len(reports) == 1:
-            show_report(last, as_json, all_metrics, markdown)
-        elif not reports and found and not any(getattr(one, "found_in_folder", False) for one in found):
+        reports, last = _diagnose_all(found := opened.find(), options, bool(html))
+        if not reports and found and not any(getattr(one, "found_in_folder", False) for one in found):
             raise UserError("None of these could be read.")
+        if html:
+            _write_page(reports, html)
+        elif last and len(reports) == 1:
+            show_report(last, as_json, all_metrics, markdown)
         else:
             _show_overview(reports, as_json, markdown)
     if check and any(report["cause"] or report["outcome"] in ("failed", "interrupted") for report in reports):

@@ -4,7 +4,6 @@ import os
 import shutil
 
 import click
-import msgspec
 
 from stoker.common.errors import UserError
 from stoker.common.safetext import printable
@@ -19,11 +18,9 @@ from stoker.record.store import Store
 @click.option("--remove", is_flag=True, help="Take the tags off.")
 def tag(run: str, tags: tuple[str, ...], remove: bool) -> None:
     """Tag a run, and print its tags."""
-    info = (folder := Store().find(run)).info()
-    changed = [one for one in info.tags if one not in tags] if remove else list(dict.fromkeys([*info.tags, *tags]))
-    if changed != info.tags:
-        folder.write_info(msgspec.structs.replace(info, tags=changed))
-    print(printable(", ".join(changed)))
+    folder = Store().find(run)
+    info = folder.relabel(remove_tags=tags) if remove else folder.relabel(add_tags=tags) if tags else folder.info()
+    print(printable(", ".join(info.tags)))
 
 
 @click.command()

@@ -119,7 +119,7 @@ def opened(arguments: Sequence[str] | None, one_job: bool, follow: bool = False)
         yield targets
 
 
-def history_of(target: "Job | RunFolder", options: "Options") -> "History":
+def history_of(target: "Job | RunFolder", options: "Options", timed_ranks: int = 1) -> "History":
     from stoker.ingest.reading import read_job
     from stoker.record.loading import load_run
     from stoker.record.meaning import LOSS_KEY_SETTING
@@ -127,7 +127,7 @@ def history_of(target: "Job | RunFolder", options: "Options") -> "History":
 
     if not isinstance(target, RunFolder):
         return read_job(target, options).history
-    history = load_run(target, options.notable)
+    history = load_run(target, options.notable, timed_ranks)
     if options.loss_key:
         from stoker.common.errors import did_you_mean
 

@@ -9,7 +9,7 @@ from stoker.doctor.ledger import CATEGORIES, Ledger, balanced
 from stoker.doctor.pauses import SAVING, find_pauses
 from stoker.doctor.throughput import steps_per_second
 from stoker.record.events import Category
-from stoker.record.history import Series, source_and_line, source_of
+from stoker.record.history import Line, Series, source_and_line, source_of
 from stoker.record.meaning import is_eval, words
 
 Seconds = dict[Category, float]
@@ -110,15 +110,17 @@ def log_ledger(case: Case) -> Ledger | None:
     return balanced(float(total), sound) if 0 < (total := max(totals)) < 1e9 else None
 
 
+def lines_about_saving(case: Case) -> list[Line]:
+    return [line for line in case.history.lines if SAVING.search(line.text) and not _ABOUT_THE_FUTURE.search(line.text)]
+
+
 def unsaved_work(case: Case) -> dict[str, float]:
     """The steps and seconds since the last checkpoint that the log mentions and that training outlived."""
     if case.progress is None:
         return {}
     progress = of_one_rank(case.progress)
     part = progress[progress.by_attempt()[-1]]
-    saves = [
-        line for line in case.history.lines if SAVING.search(line.text) and not _ABOUT_THE_FUTURE.search(line.text)
-    ]
+    saves = lines_about_saving(case)
     source = source_of(part.places)[0]
     saves = [line for line in saves if line.place > part.places[0] and source_and_line(line.place)[0] == source]
     done = [line for line in saves if line.place < part.places[-1] or not re.search("(?i)saving|writing", line.text)]

@@ -38,6 +38,7 @@ class Report:
     roles: dict[str, str | None]
     throughput: dict[str, float | None]
     time: Ledger | None
+    case: Case
 
     @property
     def shows_training(self) -> bool:
@@ -110,4 +111,4 @@ def diagnose(history: History) -> Report:
         outcome, cause, findings = judge(case)
         ledger = measured_ledger(history) if case.timed_itself else log_ledger(case)
         roles = {role: key for role, key in case.roles.items() if key or role.endswith("_loss")}
-        return Report(history, outcome, cause, findings, case.series, roles, throughput(case), ledger)
+        return Report(history, outcome, cause, findings, case.series, roles, throughput(case), ledger, case)

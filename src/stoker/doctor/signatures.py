@@ -179,6 +179,10 @@ _EXCEPTION = re.compile(
 )
 
 
+# Finds every notable line, and some others, in a text of many lines.
+MAYBE_NOTABLE = rf"(?m)(?i:{'|'.join(map(re.escape, _CUES))})|{_NAMED_CLASS.pattern}"
+
+
 def is_notable(text: str) -> bool:
     """Whether any rule could care about the line. It is cheap, and a reader keeps only such lines."""
     lower = text[:4000].lower()

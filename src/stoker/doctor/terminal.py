@@ -66,11 +66,12 @@ def progress_line(report: Report) -> str:
     return ", ".join([*steps[:1], *(f"{key} {number(one['last'])}" for key, one in facts.items())]) or "no loss yet"
 
 
-def loss_chart(report: Report, width: int) -> Text | None:
+def loss_curves(report: Report) -> tuple[str, list[chart.Curve]]:
+    """The name of the x axis, and the training and evaluation losses along it."""
     keys = [key for role in ("train_loss", "eval_loss") if (key := report.roles[role])]
     shown = {key: report.series[key].latest() for key in keys}
     if not shown:
-        return None
+        return "step", []
     first = shown[keys[0]]
     if np.isfinite(first.steps).any():
         label, curves = "step", [chart.Curve(printable(k), s.steps, s.values) for k, s in shown.items()]
@@ -85,8 +86,12 @@ def loss_chart(report: Report, width: int) -> Text | None:
             )
             for k, s in shown.items()
         ]
-    placed = [chart.Curve(c.label, c.x[known], c.y[known]) for c in curves if (known := np.isfinite(c.x)).any()]
-    return chart.draw(placed[0], placed[1] if len(placed) > 1 else None, label, min(width, 100))
+    return label, [chart.Curve(c.label, c.x[known], c.y[known]) for c in curves if (known := np.isfinite(c.x)).any()]
+
+
+def loss_chart(report: Report, width: int) -> Text | None:
+    label, curves = loss_curves(report)
+    return chart.draw(curves[0], curves[1] if len(curves) > 1 else None, label, min(width, 100)) if curves else None
 
 
 def leading_metrics(report: Report) -> list[str]:

@@ -14,6 +14,7 @@ import msgspec
 from stoker import __version__
 from stoker.common.safetext import strict, strict_number
 from stoker.ingest.jobs import Job
+from stoker.ingest.naming import COMMON_NAMES
 from stoker.ingest.options import Options
 from stoker.ingest.reading import Reading, read_job
 from stoker.record.events import FORMAT, Config, Console, Event, Exit, Metrics, Origin, Outcome, Start
@@ -121,16 +122,7 @@ def _continues(run: RunFolder, names: list[str], reading: Reading) -> bool:
 
 def _run_for(store: Store, job: Job, labels: Labels, names: list[str], reading: Reading) -> RunFolder:
     path = Path(job.name)
-    plain = path.name.partition(".")[0] in (
-        "",
-        "events",
-        "log",
-        "output",
-        "metrics",
-        "trainer_state",
-        "train",
-        "results",
-    )
+    plain = path.name.partition(".")[0] in COMMON_NAMES
     base = (
         labels.id
         or (job.folder.name if plain and not job.name.startswith("<") else path.name.partition(".")[0].strip("<>"))

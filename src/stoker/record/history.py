@@ -122,6 +122,16 @@ class Line(NamedTuple):
 
 
 @dataclass
+class Life:
+    """One rank's part in an attempt."""
+
+    start: float | None = None
+    end: float | None = None
+    outcome: Outcome = "unknown"
+    spans: list[Span] = field(default_factory=list)
+
+
+@dataclass
 class Attempt:
     """One start or resume."""
 
@@ -133,6 +143,7 @@ class Attempt:
     status: int | None = None
     hung_s: float | None = None  # for how long it has been stuck, if it runs and is
     spans: list[Span] = field(default_factory=list)  # of its lowest rank, since ranks run side by side
+    lives: dict[int, Life] = field(default_factory=dict)  # by the rank of their files
 
 
 class PlacedNote(NamedTuple):

@@ -14,6 +14,7 @@ from stoker.common.units import counted
 from stoker.record.events import (
     Config,
     Console,
+    Event,
     Exit,
     Facts,
     File,
@@ -22,16 +23,15 @@ from stoker.record.events import (
     Metrics,
     Note,
     Origin,
-    Outcome,
     Span,
     Start,
     System,
 )
 from stoker.record.files import EventReader
-from stoker.record.history import NO_RANK, Attempt, History, Line, PlacedNote, Series, place, source_and_line
+from stoker.record.history import NO_RANK, Attempt, History, Life, Line, PlacedNote, Series, place, source_and_line
 from stoker.record.keeper import LineKeeper, Notable
-from stoker.record.liveness import attempt_state
-from stoker.record.store import RunFolder
+from stoker.record.liveness import State, attempt_state
+from stoker.record.store import AttemptFolder, RunFolder
 
 VANISHED = "its process vanished"
 _RANK_TAG = re.compile(r"\[(?:rank|default)(\d{1,6})\]:")
@@ -83,9 +83,45 @@ def _quote_origins(run: RunFolder, places: Iterable[int]) -> dict[int, str]:
     return found
 
 
+def extend_times(attempt: Attempt, rank: int, first: float, last: float) -> None:
+    for stretch in (attempt, attempt.lives.setdefault(rank, Life())):
+        stretch.start = first if stretch.start is None else min(stretch.start, first)
+        stretch.end = last if stretch.end is None else max(stretch.end, last)
+
+
+def settle_outcome(attempt: Attempt, folder: AttemptFolder) -> State:
+    state, idle = attempt_state(folder)
+    attempt.outcome = "running" if state == "hung" else "interrupted" if state == "dead" else state
+    attempt.hung_s = idle or None
+    if attempt.reason in ("", VANISHED):
+        attempt.reason = VANISHED if state == "dead" else ""
+    return state
+
+
+def absorb(history: History, attempt: Attempt, event: Event, where: int, rank: int, leads: bool) -> None:
+    """Any event but readings and console lines. The lowest rank `leads`."""
+    match event:
+        case Span():
+            attempt.lives.setdefault(rank, Life()).spans.append(event)
+            if leads:
+                attempt.spans.append(event)
+        case Note():
+            history.notes.append(PlacedNote(event, where, rank, attempt.number))
+        case Config() if leads or not history.from_log:
+            history.config |= event.values if leads else event.values | history.config
+        case Facts() if leads or event.topic != "environment":
+            history.facts.setdefault(event.topic, {}).update(event.values)
+        case Media() | File() | Lineage():
+            history.attachments.append(event)
+        case Exit():
+            attempt.lives.setdefault(rank, Life()).outcome = event.outcome
+            if event.outcome != "finished" and not attempt.status:
+                attempt.reason, attempt.status = event.reason or attempt.reason, event.status
+
+
 class _Loader:
-    def __init__(self, run: RunFolder, notable: Notable) -> None:
-        self.run, self.notable, self.keeper = run, notable, LineKeeper()
+    def __init__(self, run: RunFolder, notable: Notable, timed_ranks: int) -> None:
+        self.run, self.notable, self.timed_ranks, self.keeper = run, notable, timed_ranks, LineKeeper()
         info = run.info()
         self.history = history = History(info.id, list(info.sources), from_log=bool(info.sources))
         history.quote = lambda places: (
@@ -96,15 +132,15 @@ class _Loader:
         self.alone = True
         self.readings: dict[tuple[bool, str], array[float]] = defaultdict(lambda: array("d"))  # pairs of row and value
 
-    def read(self, file: Path, attempt: Attempt, file_rank: int, leads: bool) -> None:
+    def read(self, file: Path, attempt: Attempt, file_rank: int, position: int) -> None:
         history, reader, source = self.history, EventReader(file), len(self.history.sources)
         name = str(file.relative_to(self.run.path))
         if not history.from_log:
             history.sources.append(name)
+        first, last = math.inf, -math.inf
         for event in reader.poll():
             if event.time is not None and (not history.from_log or isinstance(event, Start | Exit)):
-                attempt.start = event.time if attempt.start is None else min(attempt.start, event.time)
-                attempt.end = event.time if attempt.end is None else max(attempt.end, event.time)
+                first, last = min(first, event.time), max(last, event.time)
             origin = event.origin if isinstance(event, Metrics | Console) else None
             where, rank = (origin_place(origin), origin.rank) if origin else (place(source, reader.line), file_rank)
             match event:
@@ -114,21 +150,13 @@ class _Loader:
                     self.wheres.extend((attempt.number, NO_RANK if rank is None else rank, where))
                     for key, value in event.values.items():
                         self.readings[isinstance(event, System), key].extend((row, float(value)))
-                case Span() if leads:
-                    attempt.spans.append(event)
                 case Console() if not event.sample and self.notable(event.text):
                     speaker = rank if origin else rank_of_line(event.text, None if self.alone else rank)
                     self.keeper.add(Line(event.text, where, event.time, speaker, attempt.number))
-                case Note():
-                    history.notes.append(PlacedNote(event, where, file_rank, attempt.number))
-                case Config() if leads or not history.from_log:
-                    history.config |= event.values if leads else event.values | history.config
-                case Facts() if leads or event.topic != "environment":
-                    history.facts.setdefault(event.topic, {}).update(event.values)
-                case Media() | File() | Lineage():
-                    history.attachments.append(event)
-                case Exit() if event.outcome != "finished" and not attempt.status:
-                    attempt.reason, attempt.status = event.reason or attempt.reason, event.status
+                case _ if position < self.timed_ranks or not isinstance(event, Span):
+                    absorb(history, attempt, event, where, file_rank, leads=position == 0)
+        if first <= last:
+            extend_times(attempt, file_rank, first, last)
         if reader.damaged:
             history.skipped.append(f"{counted(reader.damaged, 'damaged line')} in {name}")
 
@@ -149,16 +177,13 @@ class _Loader:
     def load(self) -> History:
         history = self.history
         for folder in self.run.attempts():
-            state, idle = attempt_state(folder)
-            outcome: Outcome = "running" if state == "hung" else "interrupted" if state == "dead" else state
-            attempt = Attempt(folder.number, outcome=outcome, hung_s=idle or None)
-            attempt.reason = VANISHED if state == "dead" else ""
+            settle_outcome(attempt := Attempt(folder.number), folder)
             self.alone = len(folder.ranks()) == 1
             history.attempts.append(attempt)
             for index, rank in enumerate(folder.ranks()):
                 for file in (folder.events_file(rank), folder.console_file(rank)):
                     if file.exists():
-                        self.read(file, attempt, rank, leads=index == 0)
+                        self.read(file, attempt, rank, index)
         for (of_system, key), pairs in self.readings.items():
             (history.system if of_system else history.series)[key] = self.series(pairs)
         history.lines = self.keeper.lines()
@@ -166,6 +191,6 @@ class _Loader:
         return history
 
 
-def load_run(run: RunFolder, notable: Notable = lambda text: True) -> History:
-    """`notable` picks the console lines to hold."""
-    return _Loader(run, notable).load()
+def load_run(run: RunFolder, notable: Notable = lambda text: True, timed_ranks: int = 1) -> History:
+    """`notable` picks the console lines to hold. Spans are held for the lowest `timed_ranks` ranks."""
+    return _Loader(run, notable, timed_ranks).load()

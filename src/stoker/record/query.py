@@ -46,6 +46,23 @@ def flattened(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def _definition(history: History, key: str) -> dict[str, Any]:
+    defined = history.facts.get("metric", {})
+    return defined.get(key) or next((rule for name, rule in defined.items() if fnmatch.fnmatchcase(key, name)), {})
+
+
+def summary_of(history: History) -> dict[str, Any]:
+    texts = (one for one in history.attachments if isinstance(one, Media) and one.kind == "text")
+    found: dict[str, Any] = {text.key: text.details.get("text") for text in texts}
+    for key, series in history.series.items():
+        values, wanted = series.without_rank_repeats().latest().values, _definition(history, key).get("summary") or ""
+        if aggregates := {name: float(_AGGREGATES[name](values)) for name in _AGGREGATES if name in wanted}:
+            found[key] = aggregates
+        elif wanted != "none":
+            found[key] = float(values[-1])
+    return found | history.facts.get("summary", {})
+
+
 class StoredRun:
     """A run as it was when its readings were first asked for."""
 
@@ -88,22 +105,10 @@ class StoredRun:
     def keys(self) -> list[str]:
         return list(self._history.series)
 
-    def _definition(self, key: str) -> dict[str, Any]:
-        defined = self._history.facts.get("metric", {})
-        return defined.get(key) or next((rule for name, rule in defined.items() if fnmatch.fnmatchcase(key, name)), {})
-
     @cached_property
     def summary(self) -> dict[str, Any]:
         """Each key's last value, or what `define_metric` asked for, under the values that were set by hand."""
-        texts = (one for one in self._history.attachments if isinstance(one, Media) and one.kind == "text")
-        found: dict[str, Any] = {text.key: text.details.get("text") for text in texts}
-        for key in self.keys:
-            values, wanted = self._series(key).values, self._definition(key).get("summary") or ""
-            if aggregates := {name: float(_AGGREGATES[name](values)) for name in _AGGREGATES if name in wanted}:
-                found[key] = aggregates
-            elif wanted != "none":
-                found[key] = float(values[-1])
-        return found | self._history.facts.get("summary", {})
+        return summary_of(self._history)
 
     def _series(self, key: str, everything: bool = False) -> Series:
         if (series := self._history.series.get(key) or self._history.system.get(key)) is None:
@@ -118,7 +123,7 @@ class StoredRun:
         series = self._series(key, everything)
         columns = {"value": series.values, "step": series.steps, "time": series.times}
         found: dict[str, np.ndarray] = {**columns, "rank": series.ranks, "attempt": series.attempts}
-        if (axis := self._definition(key).get("step_metric")) in self._history.series:
+        if (axis := _definition(self._history, key).get("step_metric")) in self._history.series:
             along = self._series(axis)
             along = along[np.argsort(along.steps, kind="stable")]
             found[axis] = np.append(np.nan, along.values)[np.searchsorted(along.steps, series.steps, "right")]

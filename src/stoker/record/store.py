@@ -1,10 +1,11 @@
 """Where runs live: STORE/PROJECT/RUN/attempt-N/rank-R.*.jsonl."""
 
+import codecs
 import hashlib
 import os
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -80,15 +81,32 @@ class RunFolder:
     def checkpoints(self) -> Path:
         return self.path / "checkpoints"
 
-    def info(self) -> RunInfo:
-        """What `run.json` says. If it is damaged the events are still good, so the folders name the run."""
+    def sound_info(self) -> RunInfo | None:
+        """What `run.json` says, unless it is damaged."""
         file = self.path / "run.json"
         try:
-            content = msgspec.json.decode(file.read_bytes(), type=dict[str, object])
+            content = msgspec.json.decode(file.read_bytes().removeprefix(codecs.BOM_UTF8), type=dict[str, object])
             require_known_format(content.get("format"), FORMAT, file)
             return msgspec.convert(content, RunInfo)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-            return RunInfo(self.path.name, self.path.parent.name, created=file.stat().st_mtime)
+            return None
+
+    def info(self) -> RunInfo:
+        """If `run.json` is damaged the events are still good, so the folders name the run."""
+        return self.sound_info() or RunInfo(
+            self.path.name, self.path.parent.name, created=(self.path / "run.json").stat().st_mtime
+        )
+
+    def relabel(
+        self, add_tags: Sequence[str] = (), remove_tags: Sequence[str] = (), notes: str | None = None
+    ) -> RunInfo:
+        if (info := self.sound_info()) is None:  # writing would destroy what can still be read from it
+            raise UserError(f"{self.path / 'run.json'} is damaged. Repair it before you change the run's labels.")
+        tags = [tag for tag in dict.fromkeys([*info.tags, *add_tags]) if tag not in remove_tags]
+        changed = msgspec.structs.replace(info, tags=tags, notes=info.notes if notes is None else notes or None)
+        if changed != info:
+            self.write_info(changed)
+        return changed
 
     def write_info(self, info: RunInfo) -> None:
         self.path.mkdir(parents=True, exist_ok=True)

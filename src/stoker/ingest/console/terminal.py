@@ -46,7 +46,7 @@ def decoded(chunks: Iterable[bytes], skipped: list[str]) -> Iterator[str]:
         skipped.append(f"bytes that are not {decoder.encoding}, which were read as Windows-1252 or replaced")
 
 
-def _whole_lines(texts: Iterable[str], skipped: list[str]) -> Iterator[str]:
+def whole_lines(texts: Iterable[str], skipped: list[str]) -> Iterator[str]:
     """Text cut at line ends. Only the last piece may lack one."""
     held, overlong, skipping = "", 0, False
     for text in texts:
@@ -114,7 +114,7 @@ class Splitter:
 
 def blocks(texts: Iterable[str], source: int, skipped: list[str]) -> Iterator[Block]:
     splitter, returns_end_lines = Splitter(source), None
-    for raw in _whole_lines(texts, skipped):
+    for raw in whole_lines(texts, skipped):
         if returns_end_lines is None:  # as old Macs save. A bar's redraws begin with a return instead
             returns_end_lines = "\n" not in raw and not raw.startswith("\r")
         yield splitter.split(raw.replace("\r\n", "\n").replace("\r", "\n") if returns_end_lines else raw)

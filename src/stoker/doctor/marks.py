@@ -1,0 +1,84 @@
+"""What is worth marking on a run's curves, and the step and time that a line of evidence stands at."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from stoker.doctor.case import of_one_rank
+from stoker.doctor.log_ledger import lines_about_saving
+from stoker.doctor.report import Report
+from stoker.record.history import Series, source_and_line, source_of
+
+MAX_MARKS_OF_A_KIND = 200
+
+Moment = tuple[float | None, float | None]  # step and time
+
+
+@dataclass(frozen=True)
+class Mark:
+    kind: Literal["restart", "checkpoint", "finding", "alert"]
+    label: str
+    step: float | None
+    time: float | None
+    severity: str | None = None
+
+
+def _known(value: float) -> float | None:
+    return float(value) if math.isfinite(value) else None
+
+
+def _moment_at(series: Series, row: int) -> Moment:
+    return _known(series.steps[row]), _known(series.times[row])
+
+
+def moment_of(report: Report, where: int) -> Moment:
+    """That of the reading or note at a place, or else the last step before the line there."""
+    for series in report.history.series.values():
+        if len(rows := np.flatnonzero(series.places == where)):
+            return _moment_at(series, rows[0])
+    if noted := next((placed.note for placed in report.history.notes if placed.place == where), None):
+        return noted.step, noted.time
+    line = next((line for line in report.history.lines if line.place == where), None)
+    time = line.time if line else None
+    if (progress := report.case.progress) is None:
+        return None, time
+    before = source_of(progress.places) == source_and_line(where)[0]
+    if before.any():
+        before &= progress.places < where
+    elif line:  # another file: the clock decides, and without one, the line is taken to follow its attempt
+        before = (progress.attempts <= line.attempt) & ~(progress.times > (time or np.inf))
+    step, earlier = _moment_at(progress, np.flatnonzero(before)[-1]) if before.any() else (None, None)
+    return step, earlier if time is None else time
+
+
+def _spread(items: list[Mark]) -> list[Mark]:
+    return items[:: -math.ceil(len(items) / MAX_MARKS_OF_A_KIND) or -1][::-1]
+
+
+def _logged_checkpoints(report: Report, progress: Series) -> list[Mark]:
+    by_place = progress[np.argsort(progress.places, kind="stable")]
+    after: dict[int, Mark] = {}  # a save prints many lines between two readings
+    for line in lines_about_saving(report.case):
+        row = int(np.searchsorted(by_place.places, line.place)) - 1
+        if row >= 0 and source_and_line(int(by_place.places[row]))[0] == source_and_line(line.place)[0]:
+            after.setdefault(row, Mark("checkpoint", line.text.strip()[-120:], *_moment_at(by_place, row)))
+    return list(after.values())
+
+
+def marks(report: Report) -> list[Mark]:
+    notes = [placed.note for placed in report.history.notes]
+    saves = [Mark("checkpoint", note.text, note.step, note.time) for note in notes if note.kind == "checkpoint"]
+    alerts = [Mark("alert", note.text[:200], note.step, note.time) for note in notes if note.kind == "alert"]
+    restarts = []
+    if (progress := report.case.progress) is not None:
+        saves = saves or _logged_checkpoints(report, of_one_rank(progress))
+        firsts = [rows.start for rows in progress.by_attempt()[1:]]
+        restarts = [Mark("restart", f"Attempt {progress.attempts[row]}", *_moment_at(progress, row)) for row in firsts]
+    findings = [
+        Mark("finding", f"{finding.kind}: {finding.summary}", *moment_of(report, finding.places[0]), finding.severity)
+        for finding in report.findings
+        if finding.places
+    ]
+    return [mark for found in (saves, alerts, restarts, findings) for mark in _spread(found)]

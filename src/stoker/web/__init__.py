@@ -1,0 +1,1 @@
+"""The workspace: a read cache, the JSON API over it, and the pages."""

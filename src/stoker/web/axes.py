@@ -1,0 +1,37 @@
+"""The x axes of a run's charts, each as a function of a reading's step and time."""
+
+import math
+from typing import Literal, get_args
+
+import msgspec
+import numpy as np
+
+from stoker.record.history import FIRST_DATED_TIME, Floats
+
+Axis = Literal["step", "tokens", "relative", "wall"]
+AXES: tuple[Axis, ...] = get_args(Axis)
+
+
+class Axes(msgspec.Struct):
+    origin: float | None = None  # the time at which the run began
+    tokens: list[tuple[float, float]] = []  # steps, and the tokens seen by then
+
+    def along(self, axis: Axis, steps: Floats, times: Floats) -> Floats:
+        """NaN where the run does not show it."""
+        if axis == "step":
+            return steps
+        if axis == "relative":
+            return times - (math.nan if self.origin is None else self.origin)
+        if axis == "wall":
+            return np.where(times > FIRST_DATED_TIME, times, np.nan)
+        if not self.tokens:
+            return np.full(len(steps), np.nan)
+        known, seen = np.array(self.tokens).T
+        rate = (seen[-1] - seen[-2]) / (known[-1] - known[-2])  # past the last count, each step adds as many
+        tokens: Floats = np.interp(steps, known, seen) + np.maximum(steps - known[-1], 0) * rate
+        return tokens
+
+    def moment(self, step: float | None, time: float | None) -> dict[Axis, float | None]:
+        steps, times = np.array([[step], [time]], float)
+        places = {axis: float(self.along(axis, steps, times)[0]) for axis in AXES}
+        return {axis: x if math.isfinite(x) else None for axis, x in places.items()}

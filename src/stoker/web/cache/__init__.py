@@ -1,0 +1,1 @@
+"""The disposable read cache: one SQLite file for each run."""

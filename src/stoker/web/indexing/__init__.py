@@ -1,0 +1,1 @@
+"""Filling the cache from runs and logs, in processes of its own."""

@@ -1,0 +1,178 @@
+"""Fill a cache from a log or an imported run. A later line can change how earlier ones read, so it is read whole."""
+
+import heapq
+import math
+import os
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import groupby
+from pathlib import Path
+from typing import IO
+
+import msgspec
+import numpy as np
+
+from stoker.common.safetext import ESCAPE_SEQUENCE
+from stoker.doctor.signatures import is_notable
+from stoker.ingest.console import terminal
+from stoker.ingest.jobs import Job, LogFile
+from stoker.ingest.options import Options
+from stoker.ingest.reading import read_job
+from stoker.ingest.sources import Source
+from stoker.record.events import Console
+from stoker.record.files import EventReader
+from stoker.record.history import NO_RANK, History, Line, source_and_line
+from stoker.record.loading import load_run, origin_place
+from stoker.record.store import RunFolder
+from stoker.web.cache import pages, tracks
+from stoker.web.cache.database import Cache
+from stoker.web.target import Target
+
+MAX_COLOURED_FILES = 64  # each is open while their lines are merged
+_BATCH = 256
+_APPEND = 1 << 16
+
+Spooled = tuple[Line, bool]  # and whether a model wrote it
+
+
+class _Spool:
+    """Each source's lines wait on disk, to be merged by time without being held in memory."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self._held: list[Spooled] = []
+        self._batches: dict[int, list[tuple[int, int]]] = defaultdict(list)
+        self.timed: set[int] = set()
+
+    def add(self, line: Line, sample: bool) -> None:
+        if self._held and (len(self._held) == _BATCH or line.place >> 50 != self._held[0][0].place >> 50):
+            self._flush()
+        self._held.append((line, sample))
+
+    def _flush(self) -> None:
+        source = source_and_line(self._held[0][0].place)[0]
+        if any(line.time is not None for line, _ in self._held):
+            self.timed.add(source)
+        try:
+            packed = msgspec.msgpack.encode(self._held)
+        except UnicodeEncodeError:
+            mended = [
+                (line._replace(text=line.text.encode(errors="replace").decode()), sample) for line, sample in self._held
+            ]
+            packed = msgspec.msgpack.encode(mended)
+        self._batches[source].append((self._file.tell(), self._file.write(packed)))
+        self._held = []
+
+    def sources(self) -> dict[int, Iterator[Spooled]]:
+        if self._held:
+            self._flush()
+        self._file.flush()
+        return {source: self._lines(batches) for source, batches in self._batches.items()}
+
+    def _lines(self, batches: list[tuple[int, int]]) -> Iterator[Spooled]:
+        decode = msgspec.msgpack.Decoder(list[Spooled]).decode
+        for offset, size in batches:
+            yield from decode(os.pread(self._file.fileno(), size, offset))
+
+
+def _merged(sources: dict[int, Iterator[Spooled]], timed: set[int]) -> Iterator[Spooled]:
+    """A line without a stamp stays with the line before it, and a file without any comes last."""
+
+    def stamped(source: int) -> Iterator[tuple[int, float, int, Spooled]]:
+        time = -math.inf if source in timed else math.inf
+        for spooled in sources[source]:
+            time = time if spooled[0].time is None else spooled[0].time
+            yield spooled[0].attempt, time, source, spooled
+
+    if len(sources) == 1:
+        return next(iter(sources.values()))
+    return (entry[-1] for entry in heapq.merge(*map(stamped, sources)))
+
+
+def _store(cache: Cache, history: History, lines: Iterator[Spooled]) -> None:
+    def entry(line: Line, sample: bool) -> pages.Entry:
+        rank = NO_RANK if line.rank is None else line.rank
+        return (pages.time_or_nan(line.time), line.place, rank, line.attempt, sample * pages.SAMPLE), line.text
+
+    pages.append(cache, (entry(*spooled) for spooled in lines))
+    for key, series in history.series.items():
+        stepless = not np.isfinite(series.steps).any()
+        for rows in series.by_attempt():
+            part = series[rows]
+            for rank in np.unique(part.ranks[:1] if part.ranks.strides == (0,) else part.ranks).tolist():
+                for begin in range(0, len(part), _APPEND):
+                    if len(own := (some := part[begin : begin + _APPEND])[some.ranks == rank]):
+                        readings = tracks.stacked(own.values, own.steps, own.times, own.places)
+                        tracks.append(cache, (key, False, int(part.attempts[0]), rank), readings, stepless)
+
+
+def _coloured_lines(source: Source) -> Iterator[tuple[int, list[str]]]:
+    """The number and the redraws of each line that has colours."""
+    number = 1
+    for text in terminal.whole_lines(source.texts() if source.texts else (), []):
+        if "\x1b[" in text:
+            for offset, line in enumerate(text.split("\n")):
+                if "\x1b[" in line:
+                    yield number + offset, line.split("\r")
+        number += text.count("\n")
+
+
+def _with_colours(lines: Iterator[Spooled], source: Source) -> Iterator[Spooled]:
+    """The reader drops colours, so they are fetched from the file again."""
+    coloured = _coloured_lines(source)
+    number: float = 0
+    redraws: list[str] = []
+    for line, sample in lines:
+        while number < (wanted := source_and_line(line.place)[1]):
+            number, redraws = next(coloured, (math.inf, []))
+        if number == wanted:
+            same = (text for text in reversed(redraws) if ESCAPE_SEQUENCE.sub("", text).rstrip() == line.text)
+            line = line._replace(text=next(same, line.text))
+        yield line, sample
+
+
+def _rows_of_table(source: Source, index: int) -> Iterator[Spooled]:
+    for block in terminal.blocks(source.texts() if source.texts else (), index, []):
+        yield from ((Line(*row), False) for row in zip(block.text.split("\n"), block.places.tolist(), strict=True))
+
+
+def store_log(cache: Cache, target: Target, options: Options, scratch: Path) -> History:
+    files = tuple(
+        LogFile(Path(name := os.fsdecode(log.path)), name, log.rank, log.context) for log in target.logs or ()
+    )
+    mlflow_run = Path(os.fsdecode(target.mlflow_run)) if target.mlflow_run else None
+    job = Job(str(target.path), files, mlflow_run, found_in_folder=target.found_in_folder)
+    with tempfile.TemporaryFile(dir=scratch) as file:
+        spool = _Spool(file)
+        reading = read_job(job, replace(options, every_line=spool.add))
+        sources = spool.sources()
+        for index, source in enumerate(reading.sources):
+            if source.format == "a table":
+                sources[index] = _rows_of_table(source, index)
+            elif index in sources and len(reading.sources) <= MAX_COLOURED_FILES:
+                sources[index] = _with_colours(sources[index], source)
+        if len(reading.history.attempts) > 1 or any(source.rank is not None for source in reading.sources):
+            sources = {
+                index: ((reading.placed(line), sample) for line, sample in own) for index, own in sources.items()
+            }
+        _store(cache, reading.history, _merged(sources, spool.timed))
+    return reading.history
+
+
+def store_imported(cache: Cache, run: RunFolder, scratch: Path) -> History:
+    history = load_run(run, is_notable)
+    with tempfile.TemporaryFile(dir=scratch) as file:
+        spool = _Spool(file)
+        for attempt in run.attempts():
+            events = EventReader(attempt.console_file(0)).poll() if attempt.console_file(0).exists() else ()
+            lines = (event for event in events if isinstance(event, Console))
+            for origin, versions in groupby(lines, lambda event: event.origin):
+                *_, event = versions  # a half-written line is stored again when it is whole
+                if origin:
+                    spool.add(
+                        Line(event.text, origin_place(origin), event.time, origin.rank, attempt.number), event.sample
+                    )
+        _store(cache, history, _merged(spool.sources(), spool.timed))
+    return history

@@ -1,0 +1,148 @@
+"""Keeps the caches up to date: watches the files, and gives the workers first what somebody is looking at."""
+
+import os
+import threading
+import time
+from collections.abc import Iterable, Sequence
+
+from stoker.common.errors import UserError
+from stoker.web.catalog import Catalog, Entry
+from stoker.web.indexing.process import WorkerProcess
+from stoker.web.indexing.tasks import Action, Reader, Result, Task
+from stoker.web.target import stamp_of
+
+_TICK_S = 0.5
+_WATCHED_S = 20  # after a request about a run
+_ASLEEP_AFTER_S = 60  # with no request, the store is left alone
+_WORKER_IDLE_S = 120
+_SECOND_WORKER_AFTER_S = 1.0  # starting it sooner would take a core from the first chart
+_SWEEP_S = 5
+_REST: dict[Action, float] = {"read": 4, "diagnose": 10}  # times as long as the last took, before the next of a run
+
+
+class Schedule:
+    def __init__(self, catalog: Catalog, workers: Sequence[WorkerProcess], reader: Reader) -> None:
+        self._catalog, self._workers, self._reader, self._changed = catalog, workers, reader, catalog.changed
+        self._due: dict[Action, dict[Entry, None]] = {"read": {}, "diagnose": {}}  # ordered sets
+        self._watched: dict[Entry, None] = {}
+        self._asked_at, self._stopped = time.monotonic(), threading.Event()
+
+    def start(self) -> None:
+        self._queue(self._catalog.discover())
+        threading.Thread(target=self._watch, daemon=True).start()
+        for worker in self._workers:
+            threading.Thread(target=self._work, args=(worker,), daemon=True).start()
+
+    def stop(self) -> None:
+        self._stopped.set()
+        for worker in self._workers:
+            worker.stop()
+
+    def notice(self, entries: Iterable[Entry] = ()) -> None:
+        """Somebody is looking, and at these runs."""
+        self._asked_at = time.monotonic()
+        with self._changed:
+            for entry in entries:
+                entry.asked_at = self._asked_at
+                self._watched[entry] = None
+                if entry.result and not entry.result.error and not entry.cache.exists():
+                    self.read_afresh(entry)
+
+    def read_afresh(self, entry: Entry) -> None:
+        with self._changed:
+            entry.cache.unlink(missing_ok=True)
+            entry.result, entry.not_before = None, {}
+            self._queue([entry])
+
+    def _queue(self, entries: Iterable[Entry]) -> None:
+        with self._changed:
+            self._due["read"].update(dict.fromkeys(entries))
+            self._changed.notify_all()
+
+    def _is_stale(self, entry: Entry) -> bool:
+        self._catalog.refresh_labels(entry)
+        if entry.busy or (result := entry.result) is None or entry in self._due["read"]:
+            return False
+        try:
+            stamp = stamp_of(entry.target.files())
+        except OSError:
+            stamp = None
+        # A process can die or hang without a change to its files.
+        return stamp != result.stamp or (result.state in ("running", "hung") and entry.labels["source"] == "run")
+
+    def _discover(self) -> None:
+        try:
+            self._queue(self._catalog.discover())
+            self._catalog.problem = None
+        except (UserError, OSError) as error:
+            self._catalog.problem = str(error)
+
+    def _watch(self) -> None:
+        """Each kind of look rests for much longer than it took, which spares a slow network disk."""
+        next_discovery = next_live = next_sweep = time.monotonic() + 1
+        while not self._stopped.wait(_TICK_S):
+            if (now := time.monotonic()) - self._asked_at > _ASLEEP_AFTER_S:
+                continue
+            with self._changed:
+                self._watched = {entry: None for entry in self._watched if now - entry.asked_at < _WATCHED_S}
+                watched = list(self._watched)
+            if now > next_discovery:
+                self._discover()
+                next_discovery = now + max(1, 20 * (time.monotonic() - now))
+            if (now := time.monotonic()) > next_live:
+                entries = self._catalog.entries.values()
+                live = [entry for entry in entries if entry.result and entry.result.state in ("running", "hung")]
+                self._queue(list(filter(self._is_stale, dict.fromkeys(watched + live))))
+                next_live = now + 10 * (time.monotonic() - now)
+            if (now := time.monotonic()) > next_sweep:
+                self._queue(list(filter(self._is_stale, self._catalog.entries.values())))
+                next_sweep = now + max(_SWEEP_S, 50 * (time.monotonic() - now))
+
+    def _next(self) -> tuple[Action, Entry] | None:
+        now = time.monotonic()
+        for only_watched in (True, False):
+            for action, due in self._due.items():
+                for entry in (entry for entry in self._watched if entry in due) if only_watched else due:
+                    if not entry.busy and entry.not_before.get(action, 0) <= now:
+                        del due[entry]
+                        if only_watched:  # take turns
+                            self._watched[entry] = self._watched.pop(entry)
+                        entry.busy = True
+                        return action, entry
+        return None
+
+    def _work(self, worker: WorkerProcess) -> None:
+        if not worker.started:
+            self._stopped.wait(_SECOND_WORKER_AFTER_S)
+        worked_at, roots = time.monotonic(), list(map(os.fsencode, self._catalog.opened.roots))
+        while not self._stopped.is_set():
+            with self._changed:
+                if (chosen := self._next()) is None:
+                    self._changed.wait(0.2 if any(self._due.values()) else 10)
+            if chosen is None:
+                if time.monotonic() - worked_at > _WORKER_IDLE_S:
+                    worker.stop()
+                continue
+            action, entry = chosen
+            task = Task(action, entry.target, os.fsencode(entry.cache), roots, self._reader)
+            result = worker.perform(task)
+            if result.lost_worker and not self._stopped.is_set():  # it may have been killed for no fault of this run
+                result = worker.perform(task)
+            self._finish(action, entry, result)
+            worked_at = time.monotonic()
+
+    def _finish(self, action: Action, entry: Entry, result: Result) -> None:
+        with self._changed:
+            entry.busy, entry.result = False, result
+            if entry.key not in self._catalog.entries:
+                return
+            if result.done < 1:
+                self._due["read"][entry] = None
+            else:
+                least = 2.0 if action == "diagnose" and result.state == "running" else 0.0
+                rests = action == "diagnose" or entry.labels["source"] != "run"  # these go over the whole run
+                entry.not_before[action] = time.monotonic() + max(least, _REST[action] * result.seconds * rests)
+                if not result.diagnosed:
+                    self._due["diagnose"][entry] = None
+            self._catalog.publish(entry)
+            self._changed.notify_all()

@@ -1,0 +1,91 @@
+// Small pieces that several tabs use.
+import { html, useEffect, useErrorBoundary, useRef, useState } from "./lib.js";
+import { cell } from "./format.js";
+import { set } from "./view.js";
+
+const ICONS = {
+  download: "M8 2v8m-3-3 3 3 3-3M3 13h10",
+  expand: "M9.5 2.5h4v4m0-4L9 7M6.5 13.5h-4v-4m0 4L7 9",
+  close: "m4 4 8 8m0-8-8 8",
+  curve: "M2 2v12h12M4.5 4c1 5 3 6.5 9 7",
+  lines: "M3 4h10M3 8h10M3 12h6",
+  theme: "M8 2a6 6 0 1 0 6 6.5A4.5 4.5 0 0 1 8 2z",
+  folder: "M2 4h4l1.5 1.5H14V13H2z",
+  file: "M4 2h5l3 3v9H4zm5 0v3h3",
+  edit: "m3 13 .7-3L11 2.7 13.3 5 6 12.3z",
+  fold: "m6 4 4 4-4 4",
+};
+
+export const Icon = ({ name }) => html`<svg class="icon ${name}" viewBox="0 0 16 16" aria-hidden="true"><path d=${ICONS[name]} /></svg>`;
+
+export const Empty = ({ title, children }) => html`<div class="empty"><h2>${title}</h2>${children}</div>`;
+
+export const Problem = ({ children }) => html`<p class="problem" role="alert">${children}</p>`;
+
+export const Waiting = ({ children = "Loading…" }) => html`<p class="waiting" role="status">${children}</p>`;
+
+// Whatever one run's data does to a view, the rest of the page goes on.
+export function Guarded({ children }) {
+  const [error] = useErrorBoundary((caught) => console.error(caught));
+  return error ? html`<${Problem}>This cannot be shown: ${String(error)}<//>` : children;
+}
+
+export const Dot = ({ colour }) => html`<span class="dot" style=${{ background: colour }} />`;
+
+export const State = ({ run }) =>
+  run.state || run.error
+    ? html`<span class="state ${run.error ? "damaged" : run.state}" title=${run.error}>${run.error ? "damaged" : run.state}</span>`
+    : html`<span class="state unknown">reading…</span>`;
+
+// A button for a setting in the URL. `usually` is its value when the URL does not have it.
+export function Toggle({ view, name, usually = false, also = {}, children, ...rest }) {
+  const on = view.has(name) ? view.get(name) !== "0" : usually;
+  return html`<button aria-pressed=${on} onClick=${() => set({ [name]: on !== usually ? null : Number(!on), ...also })} ...${rest}>${children}</button>`;
+}
+
+// `options` are pairs of value and label.
+export const Choice = ({ label, value, options, onPick, bare }) => html`<label class="choice">
+  ${!bare && html`<span>${label}</span>`}
+  <select aria-label=${label} value=${value ?? ""} onChange=${(event) => onPick(event.target.value)}>
+    ${options.map(([option, text]) => html`<option value=${option}>${text}</option>`)}
+  </select>
+</label>`;
+
+// A text box whose value reaches the URL when typing pauses.
+export function Search({ view, name, label, also = {}, ...rest }) {
+  const stored = view.get(name) ?? "";
+  const [text, setText] = useState(stored), timer = useRef();
+  useEffect(() => void (timer.current || setText(stored)), [stored]);
+  useEffect(() => () => clearTimeout(timer.current), []);
+  const typed = ({ target: { value } }) => {
+    setText(value);
+    clearTimeout(timer.current);
+    timer.current = setTimeout(() => {
+      timer.current = null;
+      set({ [name]: value, ...also });
+    }, 150);
+  };
+  return html`<input type="search" aria-label=${label} placeholder=${label} maxlength="500" spellcheck=${false} value=${text} onInput=${typed} ...${rest} />`;
+}
+
+export function Dialog({ title, onClose, wide, children }) {
+  const dialog = useRef();
+  useEffect(() => dialog.current.showModal(), []);
+  return html`<dialog ref=${dialog} class=${wide ? "wide" : ""} aria-label=${title} onClose=${onClose}>
+    <header><h2>${title}</h2><button class="quiet" aria-label="Close" onClick=${() => dialog.current.close()}><${Icon} name="close" /></button></header>
+    ${children}
+  </dialog>`;
+}
+
+export const Pairs = ({ values }) => html`<table class="plain pairs"><tbody>
+  ${Object.entries(values).map(([name, value]) => html`<tr><th scope="row">${name}</th><td>${cell(value)}</td></tr>`)}
+</tbody></table>`;
+
+// Of `count` rows of one height in a scrolling box, those that can be seen, and the room to leave for the rest.
+export function useWindow(count, height) {
+  const box = useRef(), [top, setTop] = useState(0);
+  const first = Math.max(0, Math.min(count - 1, Math.floor(top / height)) - 10);
+  const end = Math.min(count, first + Math.ceil(innerHeight / height) + 20);
+  const props = { ref: box, onScroll: () => setTop(box.current.scrollTop) };
+  return { props, first, end, above: `${first * height}px`, below: `${(count - end) * height}px` };
+}

@@ -1,0 +1,58 @@
+// The view's state, which lives in the URL's fragment.
+import { useEffect, useState } from "./lib.js";
+
+const listeners = new Set();
+const current = () => new URLSearchParams(location.hash.slice(1));
+
+// A value of null, false or "" leaves the URL. An array repeats its name.
+export function link(changes) {
+  const view = current();
+  for (const [name, value] of Object.entries(changes)) {
+    view.delete(name);
+    for (const one of [value].flat()) {
+      if (one != null && one !== false && (one !== "" || Array.isArray(value))) view.append(name, one === true ? 1 : one);
+    }
+  }
+  return `#${view.toString().replaceAll("%2F", "/")}`;
+}
+
+const announce = () => listeners.forEach((listener) => listener(current()));
+
+// A step that the Back button undoes.
+export function go(changes) {
+  history.pushState(null, "", link(changes));
+  announce();
+}
+
+// A change of setting, which is no step in the history.
+export function set(changes) {
+  history.replaceState(null, "", link(changes));
+  announce();
+}
+
+export function useView() {
+  const [view, setView] = useState(current);
+  useEffect(() => {
+    listeners.add(setView);
+    setView(current());
+    return () => listeners.delete(setView);
+  }, []);
+  return view;
+}
+
+export function numberIn(view, name) {
+  const value = Number(view.get(name) || NaN);
+  return Number.isFinite(value) ? value : null;
+}
+
+export function oneOf(view, name, choices) {
+  return choices.includes(view.get(name)) ? view.get(name) : choices[0];
+}
+
+// What belongs to one run or one set of runs, and must not follow the user to another.
+export const OF_ONE_RUN = { file: null, line: null, time: null, at: null, rank: null, path: null, mark: null };
+export const OF_A_SCOPE = { ...OF_ONE_RUN, run: null, focus: null, sel: null, low: null, high: null, big: null };
+
+addEventListener("hashchange", announce);
+// The cookie has the token now, and a copied address should not.
+if (location.search) history.replaceState(null, "", location.pathname + location.hash);

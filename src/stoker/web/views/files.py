@@ -1,0 +1,95 @@
+"""Listing a run's folder, and sending a file so that no browser runs it."""
+
+import os
+import re
+import stat
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, BinaryIO
+from urllib.parse import quote
+
+from starlette.responses import Response, StreamingResponse
+
+from stoker.common.errors import UserError
+from stoker.common.safetext import printable
+from stoker.record.artifacts import inner_path
+from stoker.web.confinement import OutsideError, open_within, resolved_within
+from stoker.web.target import Target
+
+MAX_ENTRIES = 5000
+_SHOWN_AS = {
+    **{f".{kind}": f"image/{kind}" for kind in ("png", "gif", "jpeg", "webp", "bmp", "avif")},
+    **{f".{kind}": f"video/{kind}" for kind in ("mp4", "webm", "ogg")},
+    ".jpg": "image/jpeg",
+    ".svg": "image/svg+xml",
+}
+# Opened by itself, an SVG gets no script, no network and an origin of its own.
+_INERT = "sandbox; default-src 'none'; style-src 'unsafe-inline'; img-src data:; media-src 'self'"
+_RANGE = re.compile(r"bytes=(\d{0,18})-(\d{0,18})")
+
+
+def _log_files(target: Target) -> dict[str, Path]:
+    return {printable(str(file)): file for file in target.files()}
+
+
+def file_of(target: Target, name: str) -> Path:
+    if target.logs is None:
+        return target.path / inner_path(name)
+    if (file := _log_files(target).get(name)) is None:
+        raise FileNotFoundError(2, "This job has no such file", name)
+    return file
+
+
+def _described(path: Path, name: str, inner: str, roots: Sequence[str]) -> dict[str, Any]:
+    entry: dict[str, Any] = {"name": name, "path": inner, "kind": "blocked", "size": None, "modified": None}
+    try:
+        found = resolved_within(path, roots).stat()
+    except (OutsideError, OSError):
+        return entry
+    kind = "folder" if stat.S_ISDIR(found.st_mode) else "file" if stat.S_ISREG(found.st_mode) else "blocked"
+    return entry | {"kind": kind, "size": found.st_size if kind == "file" else None, "modified": found.st_mtime}
+
+
+def listing(target: Target, name: str, roots: Sequence[str]) -> dict[str, Any]:
+    if target.logs is not None:
+        found = [(file, printable(file.name), inner) for inner, file in _log_files(target).items()]
+    else:
+        folder = resolved_within(target.path / inner_path(name) if name else target.path, roots)
+        names = sorted(entry.name for entry in os.scandir(folder) if not entry.name.startswith(".partial-"))
+        found = [(folder / one, printable(one), printable(f"{name}/{one}".lstrip("/"))) for one in names]
+    entries = [_described(*one, roots) for one in found[:MAX_ENTRIES]]
+    return {"entries": sorted(entries, key=lambda entry: entry["kind"] != "folder"), "total": len(found)}
+
+
+def _content(file: BinaryIO, length: int) -> Iterator[bytes]:
+    with file:
+        while length > 0 and (block := file.read(min(length, 1 << 18))):
+            length -= len(block)
+            yield block
+
+
+def naming(name: str, download: bool) -> dict[str, str]:
+    shown = quote(printable(Path(name).name), safe="")
+    return {"Content-Disposition": f"{'attachment' if download else 'inline'}; filename*=UTF-8''{shown}"}
+
+
+def sent(path: Path, name: str, roots: Sequence[str], download: bool, wanted_range: str) -> Response:
+    """Anything but a picture or a video goes as plain text, HTML included."""
+    if "\0" in str(path):
+        raise UserError("A file's name cannot hold a zero byte.")
+    file = open_within(path, roots)
+    begin, end = 0, (size := os.fstat(file.fileno()).st_size)
+    headers = naming(name, download) | {"Content-Security-Policy": _INERT, "Accept-Ranges": "bytes"}
+    if size and (match := _RANGE.fullmatch(wanted_range)) and any(match.groups()):
+        first, last = match.groups()
+        begin, end = (
+            (int(first), min(size, int(last) + 1) if last else size) if first else (max(0, size - int(last)), size)
+        )
+        if begin >= end:
+            file.close()
+            return Response(status_code=416, headers={"Content-Range": f"bytes */{size}"})
+        headers["Content-Range"] = f"bytes {begin}-{end - 1}/{size}"
+    file.seek(begin)
+    kind = "application/octet-stream" if download else _SHOWN_AS.get(Path(name).suffix.lower(), "text/plain")
+    status = 206 if "Content-Range" in headers else 200
+    return StreamingResponse(_content(file, end - begin), status, headers | {"Content-Length": str(end - begin)}, kind)
