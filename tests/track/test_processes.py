@@ -16,6 +16,7 @@ from helpers import need, run_script, script, stoker_json, wait_for
 import stoker
 from stoker.record.events import Metrics
 from stoker.record.files import EventReader
+from stoker.record.loading import load_run
 from stoker.track.redaction import Redactor
 
 
@@ -265,3 +266,11 @@ def test_what_only_looks_like_a_secret_stays():
     config = {"start_token": "<|begin_of_the_text|>", "stop_token": "END", "forward_pass": "twice", "max_tokens": "5"}
     config |= {"name": "sk-learn-baseline-logreg-v2-final", "data": "abfss://box@account/x", "use_auth_token": True}
     assert Redactor().value(config) == config
+
+
+def test_what_a_shell_ran_before_it_became_the_script_is_not_start_up(store):
+    busy = "import time\nwhile time.process_time() < 2.5: pass"
+    code = "import stoker; stoker.init(id='last')"
+    shell = '"$0" -c "$1"; date +%s.%N; exec "$0" -c "$2"'
+    became = float(subprocess.check_output(["sh", "-c", shell, sys.executable, busy, code]))
+    assert load_run(store.find("last")).attempts[0].start > became - 0.5

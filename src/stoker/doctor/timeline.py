@@ -9,7 +9,7 @@ import numpy as np
 from stoker.doctor.case import Case, of_one_rank
 from stoker.doctor.ledger import CATEGORIES
 from stoker.doctor.pauses import find_pauses
-from stoker.record.events import Category, Span
+from stoker.record.events import Category, Outcome, Span
 from stoker.record.history import NO_RANK, Attempt, Floats, Life, Series
 
 MAX_RANKS = 32  # lanes of one attempt
@@ -143,7 +143,8 @@ def _resumes(case: Case) -> dict[int, float]:
     return found
 
 
-def timeline(case: Case) -> Timeline | None:
+def timeline(case: Case, ending: Outcome) -> Timeline | None:
+    """`ending` is the verdict on the last attempt."""
     clock, resumes = None if case.timed_itself else _clock(case), _resumes(case)
     planned: list[tuple[Lane, Stretches, float, float]] = []
     ended, left_out = None, 0
@@ -164,9 +165,15 @@ def timeline(case: Case) -> Timeline | None:
                 stretches = _of_spans(life.spans, resumes[attempt.number])
             since = life.start if ended is None else min(ended, life.start)
             stretches["down"].append((since, life.start))
-            outcome = attempt.outcome if life.outcome == "unknown" else life.outcome
+            outcome = ending if attempt.number == case.last_attempt else attempt.outcome
+            outcome = outcome if life.outcome == "unknown" else life.outcome
             planned.append(
-                (Lane(attempt.number, None if rank == NO_RANK else rank, outcome, []), stretches, since, life.end)
+                (
+                    Lane(attempt.number, None if rank == NO_RANK or len(lives) == 1 else rank, outcome, []),
+                    stretches,
+                    since,
+                    life.end,
+                )
             )
             ends.append(life.end)
         ended = max(ends, default=ended)

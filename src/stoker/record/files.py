@@ -129,12 +129,26 @@ class EventReader:
                     self._check_format(raw)
                 self.offset += size
                 self.line += 1
-                try:
-                    event = _decode(raw)
-                except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-                    self.damaged += bool(raw.strip())
-                else:
+                if event := self.decoded(raw):
                     yield event
+
+    def decoded(self, line: bytes) -> AnyEvent | None:
+        try:
+            event: AnyEvent = _decode(line)
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            self.damaged += bool(line.strip())
+            return None
+        return event
+
+    def take_lines(self, size: int) -> list[bytes]:
+        """The whole lines in the next bytes, not yet `decoded`. A file's first line and longer ones are for `poll`."""
+        if not self.offset:
+            return []
+        with self.path.open("rb") as file:
+            file.seek(self.offset)
+            *lines, rest = (block := file.read(size)).split(b"\n")
+        self.offset, self.line = self.offset + len(block) - len(rest), self.line + len(lines)
+        return lines
 
     def poll_in_parts(self) -> Iterator[AnyEvent]:
         """For reading thousands of files side by side: between events, the file is not held open."""

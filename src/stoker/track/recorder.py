@@ -19,6 +19,8 @@ from stoker.track.redaction import Redactor
 
 FINISH_WAIT_S = 5.0
 _MAX_STARTUP_S = 900  # a process that is older, such as a notebook's, was not started for this run
+_SHELL_WORK_S = 1.0  # of child processes. Importing libraries starts only trifling ones
+_LATEST_START = time.time() - time.process_time()
 
 
 def warn(message: str) -> None:
@@ -28,6 +30,9 @@ def warn(message: str) -> None:
 
 def start_event(command: Sequence[str], first_in_process: bool = True, job: str = "", launch: str = "") -> Start:
     now, began = time.time(), process_start_time(os.getpid()) if first_in_process else None
+    if began and os.times().children_user > _SHELL_WORK_S:
+        # A shell that replaces itself with its last command hands down its age, and the commands it ran before.
+        began = max(began, _LATEST_START)
     began = began if began and now - began < _MAX_STARTUP_S else now
     return Start(
         began, FORMAT, socket.gethostname(), os.getpid(), Redactor().command(command), __version__, job, launch

@@ -38,7 +38,7 @@ def described(report: Report) -> dict[str, Any]:
             evidence |= dict(zip(("step", "time"), moment_of(report, where), strict=True))
     with np.errstate(all="ignore"), warnings.catch_warnings():  # a run may hold any number
         warnings.simplefilter("ignore", RuntimeWarning)
-        lanes, (axis, curves) = timeline(report.case), loss_curves(report)
+        lanes, (axis, curves) = timeline(report.case, report.outcome), loss_curves(report)
         content["losses"] = {"axis": axis, "curves": list(map(_drawn, curves))}
     content |= {"headline": outcome_in_words(report) + headline(report), "timeline": lanes and asdict(lanes)}
     return dict(printable_throughout(strict(content)))

@@ -1,11 +1,8 @@
 """Who may ask: the holder of the token, by a name of this server, from a page of this server."""
 
-import base64
 import hashlib
 import hmac
-import re
 from dataclasses import dataclass
-from pathlib import Path
 from urllib.parse import urlsplit
 
 from starlette.datastructures import MutableHeaders
@@ -13,7 +10,8 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, JSONResponse, RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-STATIC = Path(__file__).parent / "static"
+from stoker.web import assets
+
 LOOPBACK_NAMES = frozenset({"localhost", "127.0.0.1", "::1"})
 _COOKIE_DAYS = 30
 
@@ -28,16 +26,6 @@ class Access:
     def cookie(self) -> str:
         """Cookies ignore ports, so each server needs a name of its own."""
         return f"stoker-{hashlib.sha256(f'name {self.token}'.encode()).hexdigest()[:8]}"
-
-
-def _policy() -> str:
-    """The only inline script is the import map."""
-    import_map = re.findall(r'<script type="importmap">(.*?)</script>', (STATIC / "index.html").read_text(), re.S)[0]
-    digest = base64.b64encode(hashlib.sha256(import_map.encode()).digest()).decode()
-    return (
-        f"default-src 'none'; script-src 'self' 'sha256-{digest}'; style-src 'self'; img-src 'self'; media-src 'self'; "
-        "connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'self'"
-    )
 
 
 def _host_name(address: str) -> str | None:
@@ -56,7 +44,7 @@ class Guard:
     def __init__(self, app: ASGIApp, access: Access) -> None:
         self._app, self._access = app, access
         self._headers = {
-            "Content-Security-Policy": _policy(),
+            "Content-Security-Policy": assets.content_policy(),
             "X-Content-Type-Options": "nosniff",
             "Referrer-Policy": "same-origin",
             "Cross-Origin-Resource-Policy": "same-origin",
@@ -90,7 +78,7 @@ class Guard:
         if any(map(self._is_token, (request.query_params.get("token"), bearer, request.cookies.get(access.cookie)))):
             return None
         if path == "/":
-            return HTMLResponse((STATIC / "token.html").read_text(), 401)
+            return HTMLResponse(assets.page("token.html"), 401)
         return _refusal(401, "The token is missing or wrong. `stoker ui` prints it in its URL.")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

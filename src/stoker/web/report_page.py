@@ -13,7 +13,7 @@ from stoker.common.units import counted, duration, number
 from stoker.doctor.terminal import NO_TRAINING
 
 MAX_METRICS = 200
-_LEFT, _TOP, _RIGHT, _BOTTOM = 70, 14, 985, 270
+_LEFT, _TOP, _RIGHT, _BOTTOM = 70, 14, 960, 270
 _COLOURS = ("#3b7dd8", "#e8710a")
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 
@@ -169,7 +169,7 @@ def _lane(lane: dict[str, Any], total: float) -> Markup:
         "div",
         tag("span", f"Attempt {lane['attempt']}", None if lane["rank"] is None else f" · rank {lane['rank']}"),
         tag("svg", rects, viewBox=f"0 0 {total} 1", preserveAspectRatio="none"),
-        tag("span", lane["outcome"], class_=f"state {lane['outcome']}"),
+        None if lane["outcome"] == "unknown" else tag("span", lane["outcome"], class_=f"state {lane['outcome']}"),
         class_="lane",
     )
 

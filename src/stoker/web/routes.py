@@ -11,16 +11,15 @@ import msgspec
 import numpy as np
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response, StreamingResponse
-from starlette.routing import BaseRoute, Mount, Route
-from starlette.staticfiles import StaticFiles
+from starlette.routing import BaseRoute, Route
 
 from stoker.common.errors import UserError
 from stoker.common.safetext import printable
+from stoker.web import assets
 from stoker.web.cache import database
 from stoker.web.cache.context import tracks_named
 from stoker.web.catalog import Catalog, Entry, UnknownRunError
 from stoker.web.confinement import OutsideError
-from stoker.web.guard import STATIC
 from stoker.web.schedule import Schedule
 from stoker.web.views import artifacts, files
 from stoker.web.views.curves import CurvesQuery, lines_of
@@ -32,7 +31,7 @@ from stoker.web.views.table import csv_parts
 MAX_BODY_BYTES = 1 << 20
 WAIT_S = 3.0  # for a run that has not been read yet
 _LISTS = ("runs", "watch")  # a query string repeats these
-_THREADS = 4  # bounds the memory and the open files of requests
+_THREADS = 2  # more only share one interpreter, and delay the first answer of a screenful
 
 Q = TypeVar("Q")
 Tag = Annotated[str, msgspec.Meta(min_length=1, max_length=200)]
@@ -112,8 +111,8 @@ class Api:
     def routes(self) -> list[BaseRoute]:
         opened, cached = self._opened, self._cached
         return [
-            Route("/", lambda request: HTMLResponse((STATIC / "index.html").read_text())),
-            Mount("/static", StaticFiles(directory=STATIC)),
+            Route("/", assets.index),
+            Route("/static/{name:path}", assets.asset),
             self._route("runs", RunsQuery, self._runs, methods=("GET", "POST")),
             self._route(
                 "run", RunQuery, cached(lambda cache, _: msgspec.Raw(cache.raw("details") or b"{}")), self._is_read
@@ -170,7 +169,7 @@ class Api:
         return entry.result is not None and (entry.result.diagnosed or entry.result.state == "running")
 
     async def _wait(self, keys: Sequence[str], ready: Callable[[Entry], bool] | None) -> None:
-        self._schedule.notice(entries := self._known(keys))
+        self._schedule.notice(entries := self._known(keys), waiting=ready is not None)
         deadline = time.monotonic() + WAIT_S
         while ready and not all(map(ready, entries)) and time.monotonic() < deadline:
             await anyio.sleep(0.01)

@@ -3,7 +3,7 @@
 import os
 import threading
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from stoker.common.errors import UserError
 from stoker.web.catalog import Catalog, Entry
@@ -15,7 +15,9 @@ _TICK_S = 0.5
 _WATCHED_S = 20  # after a request about a run
 _ASLEEP_AFTER_S = 60  # with no request, the store is left alone
 _WORKER_IDLE_S = 120
-_SECOND_WORKER_AFTER_S = 1.0  # starting it sooner would take a core from the first chart
+_CHARTED_AT_FIRST = 10
+# Work that nobody waits for would take a core from the page: while it opens, and just after it has asked.
+_OPENING_S, _YIELD_S, _MAX_YIELD_S = 2.0, 0.4, 2.0
 _SWEEP_S = 5
 _REST: dict[Action, float] = {"read": 4, "diagnose": 10}  # times as long as the last took, before the next of a run
 
@@ -25,10 +27,14 @@ class Schedule:
         self._catalog, self._workers, self._reader, self._changed = catalog, workers, reader, catalog.changed
         self._due: dict[Action, dict[Entry, None]] = {"read": {}, "diagnose": {}}  # ordered sets
         self._watched: dict[Entry, None] = {}
+        self._busy_until = self._yielding_since = time.monotonic()
         self._asked_at, self._stopped = time.monotonic(), threading.Event()
 
     def start(self) -> None:
-        self._queue(self._catalog.discover())
+        self._queue(newest_first := self._catalog.discover())
+        self._yielding_since = time.monotonic()
+        self.notice(newest_first[:_CHARTED_AT_FIRST])
+        self._busy_until = time.monotonic() + _OPENING_S
         threading.Thread(target=self._watch, daemon=True).start()
         for worker in self._workers:
             threading.Thread(target=self._work, args=(worker,), daemon=True).start()
@@ -38,9 +44,11 @@ class Schedule:
         for worker in self._workers:
             worker.stop()
 
-    def notice(self, entries: Iterable[Entry] = ()) -> None:
-        """Somebody is looking, and at these runs."""
+    def notice(self, entries: Iterable[Entry], waiting: bool = False) -> None:
+        """Somebody is looking at these runs, and may be `waiting` for an answer."""
         self._asked_at = time.monotonic()
+        if waiting:
+            self._busy_until = self._asked_at + _YIELD_S
         with self._changed:
             for entry in entries:
                 entry.asked_at = self._asked_at
@@ -98,27 +106,35 @@ class Schedule:
                 self._queue(list(filter(self._is_stale, self._catalog.entries.values())))
                 next_sweep = now + max(_SWEEP_S, 50 * (time.monotonic() - now))
 
+    def _candidates(self, now: float) -> Iterator[tuple[Action, Entry]]:
+        reads, diagnoses = self._due["read"], self._due["diagnose"]
+        watched = sorted((entry for entry in self._watched if entry in reads), key=lambda entry: bool(entry.result))
+        yield from (("read", entry) for entry in watched)
+        if now < min(self._busy_until, self._yielding_since + _MAX_YIELD_S):
+            return
+        if now > self._busy_until or now > self._yielding_since + 3 * _MAX_YIELD_S:  # a live page never stops asking
+            self._yielding_since = now
+        yield from (("diagnose", entry) for entry in self._watched if entry in diagnoses)
+        yield from ((action, entry) for action, due in self._due.items() for entry in due)
+
     def _next(self) -> tuple[Action, Entry] | None:
-        now = time.monotonic()
-        for only_watched in (True, False):
-            for action, due in self._due.items():
-                for entry in (entry for entry in self._watched if entry in due) if only_watched else due:
-                    if not entry.busy and entry.not_before.get(action, 0) <= now:
-                        del due[entry]
-                        if only_watched:  # take turns
-                            self._watched[entry] = self._watched.pop(entry)
-                        entry.busy = True
-                        return action, entry
+        for action, entry in self._candidates(now := time.monotonic()):
+            if not entry.busy and entry.not_before.get(action, 0) <= now:
+                del self._due[action][entry]
+                if entry in self._watched:  # they take turns
+                    self._watched[entry] = self._watched.pop(entry)
+                entry.busy = True
+                return action, entry
         return None
 
     def _work(self, worker: WorkerProcess) -> None:
         if not worker.started:
-            self._stopped.wait(_SECOND_WORKER_AFTER_S)
+            self._stopped.wait(_OPENING_S)
         worked_at, roots = time.monotonic(), list(map(os.fsencode, self._catalog.opened.roots))
         while not self._stopped.is_set():
             with self._changed:
                 if (chosen := self._next()) is None:
-                    self._changed.wait(0.2 if any(self._due.values()) else 10)
+                    self._changed.wait(0.1 if any(self._due.values()) else 10)
             if chosen is None:
                 if time.monotonic() - worked_at > _WORKER_IDLE_S:
                     worker.stop()

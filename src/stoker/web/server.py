@@ -56,7 +56,7 @@ def serve(opened: Opened, address: Address, reader: Reader, announce: Callable[[
         stack.callback(schedule.stop)
         schedule.start()
         import uvicorn
-        from starlette.routing import Router
+        from starlette.applications import Starlette
 
         from stoker.web.guard import LOOPBACK_NAMES, Access, Guard
         from stoker.web.routes import Api
@@ -65,7 +65,7 @@ def serve(opened: Opened, address: Address, reader: Reader, announce: Callable[[
         shown = socket.gethostname() if everywhere else address.host
         hosts = frozenset(name.lower() for name in (*address.allowed_hosts, *({shown} - LOOPBACK_NAMES)))
         app = Guard(
-            Router(Api(catalog, schedule).routes(), redirect_slashes=False),
+            Starlette(routes=Api(catalog, schedule).routes()),
             Access(address.token, hosts, address.base_path),
         )
         threading.Thread(target=folder.remove_unused_neighbours, daemon=True).start()

@@ -69,7 +69,8 @@ def _outline(readings: Floats) -> Floats:
     )
     rows = np.flatnonzero(chosen[:count])
     shares = np.zeros((2, len(rows)))
-    shares[:, np.searchsorted(rows, lowest)] = finite.sum(1), np.where(finite, values, 0).sum(1)
+    with np.errstate(all="ignore"):
+        shares[:, np.searchsorted(rows, lowest)] = finite.sum(1), np.where(finite, values, 0).sum(1)
     return np.vstack([readings[:, rows], shares])
 
 

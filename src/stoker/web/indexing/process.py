@@ -23,10 +23,10 @@ class WorkerProcess:
 
     def start(self) -> "subprocess.Popen[bytes]":
         if self._process is None:
-            # -P: a file such as numpy.py in the folder of logs must not be imported. Its own session: Ctrl-C is ours.
+            # -P: a file such as numpy.py in the folder of logs must not be imported. Its own group: Ctrl-C is ours.
             command = [sys.executable, "-P", "-m", "stoker.web.indexing.worker"]
             environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
-            self._process = subprocess.Popen(command, stdin=-1, stdout=-1, env=environment, start_new_session=True)
+            self._process = subprocess.Popen(command, stdin=-1, stdout=-1, env=environment, process_group=0)
         return self._process
 
     def perform(self, task: Task) -> Result:

@@ -18,8 +18,8 @@ from stoker.web.cache import pages, tracks
 from stoker.web.cache.database import Cache
 from stoker.web.indexing.recorded import Progress
 
-MAX_LOSS_READINGS = 1_000_000
-MAX_OTHER_READINGS = 1_000_000  # of all other keys together
+MAX_LOSS_READINGS = 500_000
+MAX_OTHER_READINGS = 500_000  # of all other keys together
 _LEAST_OF_A_KEY = 2000
 
 

@@ -4,7 +4,6 @@ import heapq
 import itertools
 import math
 import zlib
-from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,17 +13,19 @@ import numpy as np
 
 from stoker.common.units import counted
 from stoker.doctor.timeline import MAX_RANKS
-from stoker.record.events import Config, Console, Exit, Facts, Heartbeat, Media, Metrics, Span, Start, System
+from stoker.record.events import AnyEvent, Config, Console, Exit, Facts, Heartbeat, Media, Metrics, Span, Start, System
 from stoker.record.files import EventReader
-from stoker.record.history import Attempt, Floats, History, place
+from stoker.record.history import Attempt, History, place
 from stoker.record.liveness import State
 from stoker.record.loading import absorb, extend_times, rank_of_line, settle_outcome
 from stoker.record.store import AttemptFolder, RunFolder
 from stoker.web.cache import pages, tracks
 from stoker.web.cache.database import Cache
+from stoker.web.indexing.readings import METRICS_LINE, Readings
 
-FIRST_SLICE_BYTES = 1 << 20  # small, so that a chart shows at once
+FIRST_SLICE_BYTES = 1 << 19  # small, so that a chart shows at once
 SLICE_BYTES = 8 << 20
+_BLOCK_BYTES = 1 << 20
 _PROBE_BYTES = 256
 
 
@@ -66,22 +67,20 @@ def only_grew(run: RunFolder, progress: Progress) -> bool:
         return False
 
 
-class _Readings:
-    """Events with the same keys are gathered as one table, which is several times faster than key by key."""
-
-    def __init__(self) -> None:
-        self.tables: dict[tuple[bool, tuple[str, ...]], list[Any]] = defaultdict(list)
-
-    def by_key(self, source: int) -> Iterator[tuple[tuple[str, bool], Floats]]:
-        parts: dict[tuple[str, bool], list[Floats]] = defaultdict(list)
-        for (of_system, keys), cells in self.tables.items():
-            *columns, steps, times, lines = np.array(cells, np.float64).reshape(-1, len(keys) + 3).T
-            places = place(source, 0) | lines.astype(np.int64) << 20
-            for key, values in zip(keys, columns, strict=True):
-                parts[key, of_system].append(tracks.stacked(values, steps, times, places))
-        for name, own in parts.items():
-            joined = np.hstack(own)
-            yield name, joined if len(own) == 1 else joined[:, np.argsort(tracks.places_of(joined))]
+def _events(reader: EventReader, readings: Readings, stop: int) -> Iterator[tuple[int, AnyEvent]]:
+    """With their line numbers, up to the offset `stop`. Those that `readings` can take in bulk go there instead."""
+    size = _BLOCK_BYTES // (1 if readings.knows_keys else 16)  # or the first is read one by one, to learn them
+    while reader.offset < stop:
+        first, lines, size = reader.line + 1, reader.take_lines(size), _BLOCK_BYTES
+        if not lines:
+            if (event := next(reader.poll(), None)) is None:
+                return
+            yield reader.line, event
+        numbers = [number for number, line in enumerate(lines, first) if line.startswith(METRICS_LINE)]
+        bulk = readings.add_all([lines[number - first] for number in numbers], numbers)
+        for number, line in enumerate(lines, first) if not bulk or len(numbers) < len(lines) else ():
+            if not (bulk and line.startswith(METRICS_LINE)) and (event := reader.decoded(line)):
+                yield number, event
 
 
 class Slice:
@@ -89,6 +88,7 @@ class Slice:
         self._run, self._cache, self._progress = run, cache, progress
         self._history = progress.skeleton("")
         self._budget = SLICE_BYTES if progress.files else FIRST_SLICE_BYTES
+        self._keys = [key for (key,) in cache.execute("SELECT DISTINCT key FROM tracks WHERE NOT of_system")]
         self.unread = self.size = 0  # bytes
 
     def read(self) -> None:
@@ -123,26 +123,23 @@ class Slice:
 
     def _read_events(self, file: Path, attempt: Attempt, rank: int, position: int) -> None:
         reader, at = self._reader(file)
-        readings, others, times = _Readings(), [], []
-        tables, stop = readings.tables, at.offset + self._budget
-        for event in reader.poll() if self._budget > 0 else ():
+        readings, others, times = Readings(at.source, self._keys), [], []
+        stop = at.offset + self._budget
+        for line, event in _events(reader, readings, stop):
             times.append(event.time)
             if isinstance(event, Metrics | System):
-                cells = tables[type(event) is System, tuple(event.values)]
-                cells += event.values.values()
-                cells += (event.step, event.time, reader.line)
+                readings.add(event, line)
             elif isinstance(event, Config | Facts | Exit):
                 absorb(self._history, attempt, event, 0, rank, leads=position == 0)
             elif not isinstance(event, Start | Heartbeat) and (position < MAX_RANKS or not isinstance(event, Span)):
                 key = event.key if isinstance(event, Media) else None
-                about = (event.__struct_config__.tag, key, attempt.number, rank, place(at.source, reader.line))
+                about = (event.__struct_config__.tag, key, attempt.number, rank, place(at.source, line))
                 others.append((*about, msgspec.json.encode(event)))
-            if reader.offset >= stop:
-                break
-        for name, stacked in readings.by_key(at.source):
+        for name, stacked in readings.by_key():
+            times += [float(bound.reduce(stacked[tracks.TIME])) for bound in (np.fmin, np.fmax)]
             tracks.append(self._cache, (*name, attempt.number, rank), stacked)
         self._cache.executemany("INSERT INTO events VALUES (?, ?, ?, ?, ?, ?)", others)
-        if timed := [time for time in times if time is not None]:
+        if timed := [time for time in times if time is not None and math.isfinite(time)]:
             extend_times(attempt, rank, min(timed), max(timed))
         self._advance(file, at, (reader.offset, reader.line, reader.damaged), reader.offset < stop)
 

@@ -111,6 +111,7 @@ def perform(task: Task) -> Result:
 
 
 def main() -> None:
+    os.nice(5)  # pages and other people on a login node come first
     gc.set_threshold(200_000)  # events are many and make no cycles
     np.seterr(all="ignore")  # a run may hold any number
     answers, sys.stdout = sys.stdout.buffer, sys.stderr

@@ -28,7 +28,7 @@ export function useCatalog(watched) {
           removed.forEach((key) => rows.delete(key));
           runs.forEach((run) => rows.set(run.key, run));
           if (cursor !== since || JSON.stringify(news) !== before) {
-            const newestFirst = [...rows.values()].sort((a, b) => b.created - a.created || a.key.localeCompare(b.key));
+            const newestFirst = [...rows.values()].sort((a, b) => b.created - a.created || (a.key < b.key ? -1 : 1));
             setCatalog({ ...news, runs: newestFirst });
           }
           [since, before] = [cursor, JSON.stringify(news)];

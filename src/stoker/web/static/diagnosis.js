@@ -40,7 +40,7 @@ function Lane({ lane, timeline, run }) {
   return html`<div class="lane">
     <span>Attempt ${lane.attempt}${lane.rank != null && ` · rank ${lane.rank}`}</span>
     <svg viewBox="0 0 ${timeline.total_s} 1" preserveAspectRatio="none" role="img" aria-label=${`From ${duration(lane.segments[0].start)} to ${duration(lane.segments.at(-1).end)}`}>${lane.segments.map(rects)}</svg>
-    <span class="state ${lane.outcome}">${lane.outcome}</span>
+    ${lane.outcome !== "unknown" && html`<span class="state ${lane.outcome}">${lane.outcome}</span>`}
   </div>`;
 }
 

@@ -1,8 +1,7 @@
 // Quantities as a person reads them.
 
 const NOT_FINITE = new Map([["nan", NaN], ["inf", Infinity], ["-inf", -Infinity]]);
-const compactly = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 4 });
-const grouped = new Intl.NumberFormat("en", { maximumFractionDigits: 0 });
+const grouped = (value) => String(Math.round(value)).replace(/\B(?=(\d{3})+$)/g, ",");
 const pad = (number) => String(number).padStart(2, "0");
 
 // JSON carries numbers that are not finite as text.
@@ -11,12 +10,15 @@ export const numeric = (value) => (NOT_FINITE.has(value) ? NOT_FINITE.get(value)
 export function number(value, digits = 4) {
   if (!Number.isFinite(value)) return Number.isNaN(value) ? "NaN" : value > 0 ? "∞" : "−∞";
   const size = Math.abs(value);
-  if (size >= 1000 && size < 1e12) return grouped.format(value);
+  if (size >= 1000 && size < 1e12) return grouped(value);
   const rounded = Number(value.toPrecision(digits));
-  return size && (size < 1e-3 || size >= 1e12) ? rounded.toExponential().replace("e+", "e") : String(rounded);
+  return size && (Math.abs(rounded) < 1e-3 || size >= 1e12) ? rounded.toExponential().replace("e+", "e") : String(rounded);
 }
 
-export const compact = (value) => (Math.abs(value) >= 1e4 && Math.abs(value) < 1e15 ? compactly.format(value) : number(value, 6));
+export function compact(value) {
+  const power = Math.floor(Math.log10(Math.abs(value)) / 3);
+  return Math.abs(value) >= 1e4 && power < 5 ? `${Number((value / 1000 ** power).toPrecision(4))}${" KMBT"[power]}` : number(value, 6);
+}
 
 // Labels for ticks, as short as keeps them apart.
 export function tickLabels(ticks) {
@@ -45,7 +47,7 @@ export function bytes(size) {
   return `${Number((size / 1000 ** power).toPrecision(3))} ${["B", "kB", "MB", "GB", "TB"][power]}`;
 }
 
-export const counted = (count, noun) => `${grouped.format(count)} ${noun}${count === 1 ? "" : "s"}`;
+export const counted = (count, noun) => `${grouped(count)} ${noun}${count === 1 ? "" : "s"}`;
 
 export function cell(value) {
   if (value == null) return "";

@@ -10,7 +10,7 @@ export function Diff({ view, scope }) {
   const runs = scope.selected.slice(0, MAX_RUNS), everything = view.has("same") || runs.length === 1;
   if (!runs.length) return html`<${Empty} title="No run is selected"><p>Tick the runs to compare in the list on the left.</p><//>`;
   const part = (name, title) => {
-    const rows = keysOf(runs, name).all.toSorted().map(columnOf).map((column) => [column, runs.map(column.value)]);
+    const rows = keysOf(runs, name).all.filter((id) => everything || !/^config\.run\.(id|name)$/.test(id)).sort().map(columnOf).map((column) => [column, runs.map(column.value)]);
     const shown = rows.filter(([, values]) => everything || values.some((value) => !Object.is(value, values[0])));
     const exact = (value) => (name === "config" && Number.isFinite(value) ? String(value) : cell(value));
     return html`<tbody>

@@ -6,6 +6,15 @@ import { useEffect, useRef, useState } from "../lib.js";
 const MAX_GROWTH = 2; // times the points that were asked for. A longer line is fetched afresh, and so reduced again
 const LEAST_REST_MS = 250;
 
+// A browser has six connections for a server. Charts take two at a time, top first, and leave the rest for other requests.
+const lanes = [Promise.resolve(), Promise.resolve()];
+
+function inTurn(work) {
+  const done = lanes.shift().then(work);
+  lanes.push(done.catch(() => {}));
+  return done;
+}
+
 function joined(old, line) {
   const [y, mean] = [line.y.map(numeric), line.mean?.map(numeric)];
   if (!line.appended || !old) return { ...line, y, mean };
@@ -32,7 +41,7 @@ export function useCurves(query, runs, active) {
         }
         try {
           const keys = stale.map((run) => run.key), cursors = Object.fromEntries(keys.map((key) => [key, Object.fromEntries(cursorsOf(key))]));
-          const answer = await post("curves", { ...query, runs: keys, cursors }, request.signal);
+          const answer = await inTurn(() => post("curves", { ...query, runs: keys, cursors }, request.signal));
           for (const run of stale.filter((run) => !answer.unread.includes(run.key))) {
             const old = lines.get(run.key) ?? [], own = answer.lines.filter((line) => line.run === run.key);
             lines.set(run.key, own.map((line) => joined(old.find((one) => one.line === line.line), line)));

@@ -8,9 +8,10 @@ function trace(ctx, stroke, values, scene, wanted) {
   stroke.x.forEach((x, index) => {
     const top = scene.toY(values[index]);
     if (!Number.isFinite(top) || !wanted(x, index)) return void (drawing = false);
-    ctx[drawing ? "lineTo" : "moveTo"](scene.toX(x), top);
-    if (!drawing) ctx.lineTo(scene.toX(x) + 0.01, top); // a reading between two gaps is a dot
-    [drawing, count] = [true, count + 1];
+    if (!drawing) ctx.moveTo(scene.toX(x) - 0.01, top); // so a reading between two gaps is a dot
+    ctx.lineTo(scene.toX(x), top);
+    drawing = true;
+    count += 1;
   });
   ctx.stroke();
   return count;

@@ -60,7 +60,7 @@ export class Plot {
   show(strokes, marks, { low, high, logarithmic }) {
     const [first, last] = widened(extent(strokes.flatMap((stroke) => [stroke.x, stroke.faults])), 0, () => 1);
     const xRange = low == null || high == null || low >= high ? [first, last] : [low, high];
-    const within = (stroke, values) => (values ?? []).filter((_, index) => !(stroke.x[index + 1] < xRange[0] || stroke.x[index - 1] > xRange[1]));
+    const within = (stroke, values) => xRange[0] === first && xRange[1] === last ? values ?? [] : (values ?? []).filter((_, index) => !(stroke.x[index + 1] < xRange[0] || stroke.x[index - 1] > xRange[1]));
     const values = strokes.flatMap((stroke) => [stroke.y, stroke.low, stroke.high].map((own) => within(stroke, own)));
     const log = logarithmic && values.some((own) => own.some((value) => value > 0));
     const scaled = log ? Math.log10 : (y) => (Number.isFinite(y) ? Math.max(-LIMIT, Math.min(LIMIT, y)) : y);
@@ -72,9 +72,10 @@ export class Plot {
 
   draw(chart) {
     const scene = { ...chart.bbox, ratio: uPlot.pxRatio, colours: this.colours };
-    const far = (pixels) => (Number.isFinite(pixels) ? Math.max(-1e5, Math.min(1e5, pixels)) : NaN);
-    scene.toX = (x) => far(chart.valToPos(x, "x", true));
-    scene.toY = (y) => far(chart.valToPos(this.scaled(y), "y", true));
+    const [[first, last], [low, high]] = [this.xRange, this.yRange];
+    const near = (share) => (Number.isFinite(share) ? Math.max(-100, Math.min(100, share)) : NaN);
+    scene.toX = (x) => scene.left + scene.width * near((x - first) / (last - first));
+    scene.toY = (y) => scene.top + scene.height * near((high - this.scaled(y)) / (high - low));
     drawScene(chart.ctx, scene, this.strokes, this.marks);
   }
 

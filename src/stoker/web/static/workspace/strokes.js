@@ -11,7 +11,11 @@ export const bandsOf = (scope) =>
 export function extent(arrays) {
   let [low, high] = [Infinity, -Infinity];
   for (const values of arrays) {
-    for (const value of values) if (Number.isFinite(value)) [low, high] = [Math.min(low, value), Math.max(high, value)];
+    for (let index = 0; index < values.length; index++) {
+      const value = values[index];
+      if (value < low && value > -Infinity) low = value;
+      if (value > high && value < Infinity) high = value;
+    }
   }
   return [low, high];
 }

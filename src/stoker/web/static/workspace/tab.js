@@ -36,7 +36,7 @@ function panelsOf(runs, details) {
 function sectionsOf(panels, runs) {
   const losses = Object.keys(ROLES).map((role) => (namesDiffer(runs, role) ? `@${role}` : runs.find((run) => run.roles?.[role])?.roles[role]));
   const sections = new Map([["losses", losses.flatMap((name) => panels.filter((panel) => panel.kind === "chart" && panel.name === name))]]);
-  const led = new Set(sections.get("losses")), last = (panel) => Number(panel.kind === "system");
+  const led = new Set(sections.get("losses")), last = (panel) => (panel.kind === "system" ? 2 : Number(panel.name.startsWith("_")));
   for (const panel of panels.filter((panel) => !led.has(panel)).sort((a, b) => last(a) - last(b))) {
     const title = panel.name.indexOf("/") > 0 ? panel.name.split("/")[0] : panel.kind === "media" ? "media" : "metrics";
     sections.get(title)?.push(panel) ?? sections.set(title, [panel]);

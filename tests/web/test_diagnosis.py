@@ -1,0 +1,102 @@
+import math
+from collections import Counter
+
+import pytest
+from helpers import ROOT, refusal, stoker
+from logs import clock, falling, training
+from workspace import T0, printed, readings, write_run
+
+from stoker.doctor.report import diagnose
+from stoker.record.events import Span
+from stoker.record.loading import load_run
+from stoker.web.cache import database
+from stoker.web.diagnosis import described
+from stoker.web.indexing import recalling
+from stoker.web.indexing.recorded import Progress, Slice
+
+
+def seconds_by_category(lanes):
+    seconds = Counter()
+    for segment in (segment for lane in lanes for segment in lane["segments"]):
+        seconds.update({name: share * (segment["end"] - segment["start"]) for name, share in segment["shares"].items()})
+    return seconds
+
+
+def test_the_timeline_of_measured_spans_adds_up_to_the_ledger(store):
+    def spans(began, steps):
+        each = [Span(began + 5 + 2 * (index + 1), "steps", 2, step) for index, step in enumerate(steps)]
+        return [Span(began, "startup", 0, steps[0] - 1), Span(began + 5, "startup", 5, steps[0] - 1), *each]
+
+    for rank in (0, 1):
+        write_run(store, "a", spans(T0, range(1, 31)), rank=rank, outcome="failed" if rank else "interrupted")
+        run = write_run(store, "a", spans(T0 + 100, range(21, 41)), attempt=2, rank=rank)
+    report = described(diagnose(load_run(run, timed_ranks=2)))
+    lanes = report["timeline"]["lanes"]
+    assert [(lane["attempt"], lane["rank"], lane["outcome"]) for lane in lanes] == [
+        (1, 0, "interrupted"),
+        (1, 1, "failed"),
+        (2, 0, "finished"),
+        (2, 1, "finished"),
+    ]
+    wanted = {"startup": 10, "steps": 80, "redone": 20, "down": 35}
+    assert report["time"]["by_category"] == wanted | {"other": 0}
+    assert seconds_by_category(lanes[::2]) == seconds_by_category(lanes[1::2]) == pytest.approx(wanted, abs=0.1)
+
+
+def test_the_timeline_of_a_log_agrees_with_its_ledger_and_its_marks_are_placed(serve, tmp_path):
+    text = (
+        training(1, 30)
+        + f"{clock(301)} Saved checkpoint to out/30\n"
+        + training(31, 50, seconds=lambda step: 10 * step + 100)
+    )
+    text += f"{clock(2000)} Resuming from checkpoint out/30\n" + training(31, 80, seconds=lambda step: 10 * step + 1720)
+    (tmp_path / "job.log").write_text(text + f"{clock(2530)} torch.OutOfMemoryError: CUDA out of memory.\n")
+    report = (server := serve("job.log")).get("diagnosis", run="job.log")
+    laid_out = seconds_by_category(report["timeline"]["lanes"])
+    for name in ("steps", "checkpoint", "redone", "down"):
+        assert laid_out[name] == pytest.approx(report["time"]["by_category"][name], abs=15) and laid_out[name] > 90
+    marks = [(mark["kind"], mark["step"]) for mark in server.get("run", run="job.log")["marks"]]
+    assert marks == [("checkpoint", 30), ("restart", 31), ("finding", 80)]
+
+
+def test_a_long_run_is_thinned_for_the_doctor_without_losing_its_ending(store, tmp_path, monkeypatch):
+    monkeypatch.setattr(recalling, "MAX_LOSS_READINGS", 500)
+    run = write_run(store, "a", readings([*map(falling, range(5003)), *[math.nan] * 200]))
+    with database.rebuilt(tmp_path / "a/b/cache") as cache:
+        Slice(run, cache, progress := Progress()).read()
+        report = diagnose(recalling.recalled(run, cache, progress))
+    assert len(report.series["loss"]) < 510 and "from step 5,003" in report.cause.summary
+    assert "one in 11 readings" in report.history.skipped[0]
+
+
+def test_the_workspace_blames_the_rank_that_the_doctor_does(serve, store):
+    traceback = [
+        "Traceback (most recent call last):",
+        '  File "t.py", line 3, in <module>',
+        "\x1b[31mRuntimeError: CUDA out of memory",
+    ]
+    write_run(store, "a", readings(map(falling, range(30))), outcome="interrupted")
+    run = write_run(
+        store, "a", readings(map(falling, range(30))), printed(traceback, T0 + 30), rank=1, outcome="failed"
+    )
+    shown, said = serve().get("diagnosis", run="p/a"), described(diagnose(load_run(run)))
+    assert shown["findings"] == said["findings"] and shown["findings"][0]["rank"] == 1
+    assert shown["findings"][0]["evidence"][0]["step"] == 29
+
+
+def test_the_page_stands_alone_and_the_logs_text_stays_text(page, tmp_path):
+    attack = "</style><img src=x onerror=alert(1)><script>alert(2)</script>é"
+    (log := tmp_path / "<b>.log").write_text(
+        training(loss=lambda step: "nan" if step > 50 else falling(step)) + f"ValueError: {attack}\n"
+    )
+    before = log.read_text()
+    stoker("doctor", log, "--html", "one.html")
+    assert stoker("doctor", "--html", log).stdout == (tmp_path / "one.html").read_text() and log.read_text() == before
+    page.goto((tmp_path / "one.html").as_uri())
+    assert page.locator("h1").inner_text().endswith("<b>.log") and attack in page.locator(".evidence").last.inner_text()
+    assert page.locator("script, img, [src]").count() == 0 and page.locator(".plot path").count() == 1
+    assert page.locator(".finding h3").first.inner_text() == "Cause nan-loss" and page.locator(".lane rect").count()
+    stoker("doctor", log, ROOT / "tests/stored/format-1", "--html", "both.html")
+    page.goto((tmp_path / "both.html").as_uri())
+    assert page.locator("h1").first.inner_text() == "2 jobs" and page.locator(".headline").count() == 2
+    assert "cannot be combined" in refusal("doctor", log, "--html", "--json")
