@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 import sysconfig
@@ -58,3 +59,24 @@ def test_every_command_and_option_is_documented():
         section = manual.partition(f"## `stoker {name}")[2].partition("\n## ")[0]
         options = [option for parameter in command.params for option in parameter.opts if option.startswith("--")]
         assert section and [option for option in options if option not in section] == [], name
+
+
+def test_every_route_and_parameter_is_documented():
+    import msgspec
+
+    from stoker.web import routes
+
+    manual = (ROOT / "docs/api.md").read_text()
+    found = re.findall(r'_route\(\s*"([\w-]+)",\s*(\w+)', Path(routes.__file__).read_text())
+    assert {name for name, _ in found} == set(re.findall(r"/api/([\w-]+)", manual))
+    for _, query in found:
+        assert [
+            field.name for field in msgspec.structs.fields(getattr(routes, query)) if f"`{field.name}`" not in manual
+        ] == []
+
+
+def test_the_wheel_holds_the_pages(wheel):
+    def files(root):
+        return sorted(file.relative_to(root) for file in (root / "stoker/web/static").rglob("*"))
+
+    assert files(wheel) == files(ROOT / "src") != []

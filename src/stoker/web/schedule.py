@@ -17,7 +17,7 @@ _ASLEEP_AFTER_S = 60  # with no request, the store is left alone
 _WORKER_IDLE_S = 120
 _CHARTED_AT_FIRST = 10
 # Work that nobody waits for would take a core from the page: while it opens, and just after it has asked.
-_OPENING_S, _YIELD_S, _MAX_YIELD_S = 2.0, 0.4, 2.0
+_OPENING_S, _YIELD_S, _MAX_YIELD_S = 1.5, 0.4, 2.0
 _SWEEP_S = 5
 _REST: dict[Action, float] = {"read": 4, "diagnose": 10}  # times as long as the last took, before the next of a run
 
@@ -27,14 +27,14 @@ class Schedule:
         self._catalog, self._workers, self._reader, self._changed = catalog, workers, reader, catalog.changed
         self._due: dict[Action, dict[Entry, None]] = {"read": {}, "diagnose": {}}  # ordered sets
         self._watched: dict[Entry, None] = {}
-        self._busy_until = self._yielding_since = time.monotonic()
+        self._busy_until = self._yielding_since = self._opened_at = time.monotonic()
         self._asked_at, self._stopped = time.monotonic(), threading.Event()
 
     def start(self) -> None:
         self._queue(newest_first := self._catalog.discover())
         self._yielding_since = time.monotonic()
         self.notice(newest_first[:_CHARTED_AT_FIRST])
-        self._busy_until = time.monotonic() + _OPENING_S
+        self._busy_until = self._opened_at = time.monotonic() + _OPENING_S
         threading.Thread(target=self._watch, daemon=True).start()
         for worker in self._workers:
             threading.Thread(target=self._work, args=(worker,), daemon=True).start()
@@ -109,7 +109,7 @@ class Schedule:
     def _candidates(self, now: float) -> Iterator[tuple[Action, Entry]]:
         reads, diagnoses = self._due["read"], self._due["diagnose"]
         watched = sorted((entry for entry in self._watched if entry in reads), key=lambda entry: bool(entry.result))
-        yield from (("read", entry) for entry in watched)
+        yield from (("read", entry) for entry in watched if not entry.result or now > self._opened_at)
         if now < min(self._busy_until, self._yielding_since + _MAX_YIELD_S):
             return
         if now > self._busy_until or now > self._yielding_since + 3 * _MAX_YIELD_S:  # a live page never stops asking

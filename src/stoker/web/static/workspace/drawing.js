@@ -36,6 +36,11 @@ function drawStroke(ctx, stroke, scene) {
   if (stroke.redone_from != null) trace(ctx, stroke, stroke.y, scene, (x, index) => redone(x) || redone(stroke.x[index + 1]));
   ctx.globalAlpha = stroke.smooth ? 0.25 : 1;
   const count = trace(ctx, stroke, stroke.y, scene, stands);
+  const last = stroke.x.findLastIndex(stands);
+  if (stroke.resumes && last >= 0) { // a sparse curve goes on unbroken across a restart
+    ctx.globalAlpha = stroke.smooth && dense ? 0.25 : 1;
+    trace(ctx, { x: [stroke.x[last], stroke.resumes[0]] }, [stroke.y[last], stroke.resumes[1]], scene, () => true);
+  }
   for (const [index, x] of count <= DOTS_UP_TO ? stroke.x.entries() : []) {
     ctx.beginPath();
     ctx.arc(scene.toX(x), scene.toY(stroke.y[index]), 2.2 * scene.ratio, 0, 7);

@@ -66,7 +66,9 @@ function runStrokes(run, lines, colour, byRank, alone) {
   return lines.map((line) => {
     const rank = byRank && line.ranks > 1 ? ` · rank ${line.rank ?? "unknown"}` : "", attempt = attempts > 1 ? ` · attempt ${line.attempt}` : "";
     const own = rank && alone ? nthColour(ranks.indexOf(line.rank)) : colour;
-    return { ...line, label: runName(run) + rank + attempt, name: runName(run) + rank, colour: own };
+    const next = lines.find((one) => one.attempt > line.attempt && one.x.length && (!byRank || one.rank === line.rank));
+    const resumes = line.redone_from != null && next ? [next.x[0], next.y[0]] : null;
+    return { ...line, resumes, label: runName(run) + rank + attempt, name: runName(run) + rank, colour: own };
   });
 }
 
