@@ -7,6 +7,9 @@ from logs import clock, falling, training
 from workspace import T0, printed, readings, write_run
 
 from stoker.doctor.report import diagnose
+from stoker.ingest.jobs import find_jobs
+from stoker.ingest.options import Options
+from stoker.ingest.reading import read_job
 from stoker.record.events import Span
 from stoker.record.loading import load_run
 from stoker.web.cache import database
@@ -57,6 +60,22 @@ def test_the_timeline_of_a_log_agrees_with_its_ledger_and_its_marks_are_placed(s
         assert laid_out[name] == pytest.approx(report["time"]["by_category"][name], abs=15) and laid_out[name] > 90
     marks = [(mark["kind"], mark["step"]) for mark in server.get("run", run="job.log")["marks"]]
     assert marks == [("checkpoint", 30), ("restart", 31), ("finding", 80)]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "".join(f"iter {n}: loss {falling(n)}, time {100 if n % 100 else 9000}ms\n" for n in range(10, 500, 10)),
+        training(1, 90) + training(1, 20, seconds=lambda step: 10 * step + 1000),
+    ],
+    ids=["a pause counts once, not for each step since the last reading", "only what was reached again is redone"],
+)
+def test_the_timeline_of_a_log_counts_as_the_ledger_does(tmp_path, text):
+    (log := tmp_path / "job.log").write_text(text)
+    report = described(diagnose(read_job(find_jobs([log], False)[0], Options()).history))
+    laid_out, time = seconds_by_category(report["timeline"]["lanes"]), report["time"]
+    for name in ("steps", "redone"):
+        assert laid_out[name] == pytest.approx(time["by_category"].get(name, 0), abs=0.06 * time["total_s"])
 
 
 def test_a_long_run_is_thinned_for_the_doctor_without_losing_its_ending(store, tmp_path, monkeypatch):

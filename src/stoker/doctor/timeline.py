@@ -18,6 +18,7 @@ _BINS = 240
 _WORK = ("steps", "data", "eval")
 
 Stretches = dict[Category, list[tuple[float, float]]]
+Redone = tuple[float, float]  # the first and last step that a later attempt replaces
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,7 @@ def _of_spans(spans: list[Span], resumed_at: float) -> Stretches:
     return stretches
 
 
-def _of_readings(case: Case, clock: Series, life: Life, resumed_at: float) -> Stretches:
+def _of_readings(case: Case, clock: Series, life: Life, redone: Redone) -> Stretches:
     """Between two readings there were steps, but for the pauses and spans that are known."""
     stretches = _of_spans(life.spans, np.inf)
     begins, ends = clock.values[:-1].copy(), clock.values[1:]
@@ -92,7 +93,7 @@ def _of_readings(case: Case, clock: Series, life: Life, resumed_at: float) -> St
                 begins[row] = resumes
     elif named := [stretch for own in stretches.values() for stretch in own]:
         begins += np.minimum(_covered(named, clock.values), ends - begins)
-    lost = clock.steps[1:] >= resumed_at
+    lost = (clock.steps[1:] >= redone[0]) & (clock.steps[1:] <= redone[1])
     for category, rows in zip(("steps", "redone"), (~lost, lost), strict=True):
         kept = rows & (ends > begins)
         joined = kept[1:] & kept[:-1] & (begins[1:] == ends[:-1])
@@ -115,7 +116,13 @@ def _clock(case: Case) -> Series | None:
         return case.clock[np.isfinite(case.clock.values)]
     if (pace := case.pace) is None:
         return None
-    return replace(pace.series, values=np.nancumsum(pace.series.values * np.nan_to_num(pace.strides, nan=1)))
+    # One step's time stands for its stretch, but a pause within that step happened only once.
+    series, paused = pace.series, np.zeros(len(pace.series))
+    if pauses := find_pauses(case):
+        _, rows, own = np.intersect1d(series.places, pauses.places, return_indices=True)
+        paused[rows] = pauses.seconds[own]
+    each = series.values - paused if case.role("between_steps") is None else series.values
+    return replace(series, values=np.nancumsum(each * np.nan_to_num(pace.strides, nan=1) + paused))
 
 
 def _lives(case: Case, attempt: Attempt, clock: Series | None) -> dict[int, Life]:
@@ -130,22 +137,24 @@ def _lives(case: Case, attempt: Attempt, clock: Series | None) -> dict[int, Life
     return {rank: Life(start, end) for rank in np.unique(clock.ranks).tolist()}
 
 
-def _resumes(case: Case) -> dict[int, float]:
-    """For each attempt, the first step that a later one went through."""
-    found, resumed_at = {}, np.inf
+def _redone(case: Case) -> dict[int, Redone]:
+    """By attempt, as the ledger counts it."""
+    found, resumed_at, reached = {}, np.inf, -np.inf
     progress = of_one_rank(case.progress) if case.progress is not None else None
     for attempt in reversed(case.history.attempts):
-        found[attempt.number] = resumed_at
+        found[attempt.number] = resumed_at, np.inf
         if case.timed_itself:
             resumed_at = min([resumed_at, *(span.step for span in attempt.spans if span.step is not None)])
-        elif progress is not None:
-            resumed_at = np.fmin.reduce(progress.steps[progress.attempts == attempt.number], initial=resumed_at)
+        elif progress is not None and len(steps := progress.steps[progress.attempts == attempt.number]):
+            if resumed_at <= steps[0]:  # what began afresh may be another run, which need not go as far
+                found[attempt.number] = resumed_at, reached
+            resumed_at, reached = np.fmin.reduce(steps, initial=resumed_at), np.fmax(reached, steps[-1])
     return found
 
 
 def timeline(case: Case, ending: Outcome) -> Timeline | None:
     """`ending` is the verdict on the last attempt."""
-    clock, resumes = None if case.timed_itself else _clock(case), _resumes(case)
+    clock, redone = None if case.timed_itself else _clock(case), _redone(case)
     planned: list[tuple[Lane, Stretches, float, float]] = []
     ended, left_out = None, 0
     for attempt in case.history.attempts[-MAX_ATTEMPTS:]:
@@ -160,9 +169,9 @@ def timeline(case: Case, ending: Outcome) -> Timeline | None:
             own = part[part.ranks == rank] if part is not None else None
             if own:
                 own = replace(own, values=np.maximum.accumulate(own.values))
-                stretches = _of_readings(case, own, life, resumes[attempt.number])
+                stretches = _of_readings(case, own, life, redone[attempt.number])
             else:
-                stretches = _of_spans(life.spans, resumes[attempt.number])
+                stretches = _of_spans(life.spans, redone[attempt.number][0])
             since = life.start if ended is None else min(ended, life.start)
             stretches["down"].append((since, life.start))
             outcome = ending if attempt.number == case.last_attempt else attempt.outcome
