@@ -123,6 +123,12 @@ def test_updates_send_only_what_is_new_unless_the_past_has_changed(serve, store)
     assert [row["key"] for row in server.get("runs", since=cursor)["runs"]] == ["p/a"]
     (news,) = server.lines("p/a", "loss", cursors=cursors)
     assert (news["appended"], news["x"], news["y"]) == (True, [100, 101], [7, 8])
+    (untold,), before = server.lines("p/a", "loss", axis="tokens"), server.row("p/a")["curves"]
+    with file.open("ab") as stream:
+        stream.write(b'\n{"event":"config","time":1,"values":{"info.tokens_per_step":8}}\n')
+    server.row("p/a", lambda row: row["curves"] != before)
+    (told,) = server.lines("p/a", "loss", axis="tokens", cursors={"p/a": {untold["line"]: untold["cursor"]}})
+    assert (untold["x"], told["appended"], told["x"][-1]) == ([], False, 808)
     file.unlink()
     write_run(store, "a", readings([-1] * 200))
     server.row("p/a", lambda row: row.get("step") == 199)

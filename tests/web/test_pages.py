@@ -256,6 +256,41 @@ def test_scrolling_searching_and_filtering_a_long_log(page, serve, store):
     expect(lines).to_have_count(1)
 
 
+def test_an_open_page_outlasts_what_happens_to_a_log_and_to_the_server(page, serve, tmp_path):
+    (folder := tmp_path / "logs").mkdir()
+    (log := folder / "a.log").write_text(training(1, 400) + "Saving the mo")
+    server = serve("logs", STOKER_UI_TOKEN="t" * 16)
+    page.goto(f"{server.url}#tab=logs&at=-1.5&line=x&rank=.5&high=3")  # nonsense is ignored
+    expect((lines := page.locator(".line .text")).last).to_have_text("Saving the mo")
+    (folder / "newer.log").write_text(training(1, 5))
+    with log.open("a") as file:
+        file.write("del\n")
+    expect(page.get_by_role("link", name="newer.log")).to_be_visible()
+    expect(lines.last).to_have_text("Saving the model")
+    server.stop()
+    page.get_by_role("button", name="Start").click()
+    expect(page.get_by_role("alert")).to_contain_text("does not answer")
+    serve("logs", "--port", server.port, STOKER_UI_TOKEN="t" * 16)
+    expect(lines.first).to_contain_text("step 1/")
+    page.get_by_role("button", name="End").click()
+    expect(page.get_by_role("button", name="Follow")).to_have_attribute("aria-pressed", "true")
+    expect(lines.last).to_have_text("Saving the model")
+    page.set_viewport_size({"width": 420, "height": 700})
+    expect(lines.last).to_be_in_viewport()
+    log.write_text(training(1, 400, lambda step: 7) + "Done\n")  # as many lines and readings as before
+    expect(lines.nth(-9)).to_contain_text("loss 7")
+    page.goto(f"{page.url.partition('#')[0]}#sel=logs/a.log&big=loss")
+    expect(page.locator("dialog .legend")).to_have_text("a.log")
+    log.write_text(training(1, 400, lambda step: 5) + "Done\n")
+    page.locator("dialog .canvas").focus()
+    wait_for(lambda: page.keyboard.press("Home") or page.locator(".tooltip p").all_text_contents() == ["a.log5"], 20)
+    page.keyboard.press("Enter")
+    expect(page.locator(".line.current")).to_contain_text("step 1/")
+    log.unlink()
+    expect(page.get_by_text("There is no such run")).to_be_visible()
+    page.errors[:] = [error for error in page.errors if "Failed to load resource" not in error]
+
+
 def test_media_files_and_artifacts_show_and_nothing_in_them_runs(page, serve, tmp_path):
     (tmp_path / "page.html").write_text("<script>alert(1)</script>")
     (tmp_path / "pic.svg").write_text(

@@ -151,6 +151,15 @@ def test_the_cache_and_the_workers_can_go_at_any_time(serve, store, tmp_path):
     assert serve().row("p/a")["summary"] == {"loss": 0}  # from the cache that the first server left
 
 
+def test_an_error_goes_when_its_cause_does(serve, store, tmp_path):
+    info = write_run(store, "a", readings([1, 2])).path / "run.json"
+    info.symlink_to(info.rename(tmp_path / "outside.json"))
+    refused = (server := serve()).get("log", 400, run="p/a")
+    assert "outside" in refused["error"]
+    (tmp_path / "outside.json").replace(info)
+    assert server.row("p/a", lambda row: not row["error"])["summary"] == {"loss": 2}
+
+
 def test_open_files_do_not_grow_with_the_runs(serve, store):
     for number in range(120):
         write_run(store, f"r{number}", readings([1, 2]))

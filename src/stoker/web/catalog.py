@@ -39,6 +39,7 @@ class Entry:
     version: int = 0
     busy: bool = False
     asked_at: float = -1e9
+    finished_at: float = -1e9
     not_before: dict[Action, float] = field(default_factory=dict)
 
     @property

@@ -19,6 +19,7 @@ _CHARTED_AT_FIRST = 10
 # Work that nobody waits for would take a core from the page: while it opens, and just after it has asked.
 _OPENING_S, _YIELD_S, _MAX_YIELD_S = 1.5, 0.4, 2.0
 _SWEEP_S = 5
+_RETRY_S = 3.0
 _REST: dict[Action, float] = {"read": 4, "diagnose": 10}  # times as long as the last took, before the next of a run
 
 
@@ -71,6 +72,9 @@ class Schedule:
         self._catalog.refresh_labels(entry)
         if entry.busy or (result := entry.result) is None or entry in self._due["read"]:
             return False
+        # A full disk, a permission or a damaged run.json can be put right with no change to the run's events.
+        if result.error and not result.lost_worker and entry.asked_at > entry.finished_at + _RETRY_S:
+            return True
         try:
             stamp = stamp_of(entry.target.files())
         except OSError:
@@ -99,7 +103,7 @@ class Schedule:
                 next_discovery = now + max(1, 20 * (time.monotonic() - now))
             if (now := time.monotonic()) > next_live:
                 entries = self._catalog.entries.values()
-                live = [entry for entry in entries if entry.result and entry.result.state in ("running", "hung")]
+                live = [entry for entry in entries if (got := entry.result) and got.state in ("running", "hung")]
                 self._queue(list(filter(self._is_stale, dict.fromkeys(watched + live))))
                 next_live = now + 10 * (time.monotonic() - now)
             if (now := time.monotonic()) > next_sweep:
@@ -149,14 +153,15 @@ class Schedule:
 
     def _finish(self, action: Action, entry: Entry, result: Result) -> None:
         with self._changed:
-            entry.busy, entry.result = False, result
-            if entry.key not in self._catalog.entries:
+            entry.busy, entry.result, entry.finished_at = False, result, time.monotonic()
+            if self._catalog.entries.get(entry.key) is not entry:
                 return
             if result.done < 1:
                 self._due["read"][entry] = None
             else:
                 least = 2.0 if action == "diagnose" and result.state == "running" else 0.0
-                rests = action == "diagnose" or entry.labels["source"] != "run"  # these go over the whole run
+                # These go over the whole run.
+                rests = action == "diagnose" or entry.labels["source"] != "run" or result.error is not None
                 entry.not_before[action] = time.monotonic() + max(least, _REST[action] * result.seconds * rests)
                 if not result.diagnosed:
                     self._due["diagnose"][entry] = None

@@ -101,6 +101,12 @@ def _media_keys(cache: Cache) -> dict[str, tuple[str, int]]:
     return found
 
 
+def _log_checksum(cache: Cache) -> int:
+    """A count is not enough: the last line may have been finished or redrawn, or the file replaced."""
+    count = pages.line_count(cache)
+    return zlib.crc32(pages.page_holding(cache, count - 1).text, count) if count else 0
+
+
 def put_digest(cache: Cache, history: History, state: str) -> dict[str, Any]:
     """Gives the run's row. The history need not hold readings."""
     verdict, by_key = cache.get("verdict", Verdict), defaultdict(list)
@@ -151,6 +157,7 @@ def put_digest(cache: Cache, history: History, state: str) -> dict[str, Any]:
         for key, track in lasts.items()
         if not track.stepless and losses["train_loss"] in (key, None)
     ]
+    ends = [(track.length, track.last.tobytes()) for found in by_key.values() for track in found]
     row = {
         "state": state,
         "verdict": verdict.brief if verdict else None,
@@ -164,6 +171,8 @@ def put_digest(cache: Cache, history: History, state: str) -> dict[str, Any]:
         "roles": losses,
         "config": _cells(history.config),
         "summary": _cells(summary | (verdict.summary if verdict else {}) | history.facts.get("summary", {})),
+        "curves": zlib.crc32(msgspec.json.encode([axes, losses, ends])),
+        "log": _log_checksum(cache),
         "details": zlib.crc32(cache.raw("details") or b""),
         "diagnosis": zlib.crc32(cache.raw("diagnosis") or b""),
     }

@@ -21,7 +21,20 @@ async function answer(url, options) {
   }
 }
 
-export const get = (route, query = {}, signal) => answer(address(route, query), { signal });
+// No answer, a proxy's in its place, or a token that has changed. The page's banner says so.
+const isOutage = (error) => error instanceof TypeError || [401, 502, 503, 504].includes(error.status);
+
+// It waits for a server or a tunnel that is down.
+export async function get(route, query = {}, signal) {
+  for (;;) {
+    try {
+      return await answer(address(route, query), { signal });
+    } catch (error) {
+      if (!isOutage(error)) throw error;
+    }
+    await pause(2000);
+  }
+}
 
 export const post = (route, body, signal) =>
   answer(`api/${route}`, { method: "POST", body: JSON.stringify(body), headers: { "Content-Type": "application/json" }, signal });

@@ -43,8 +43,8 @@ function Crumbs({ view, scope }) {
 
 function NoRuns({ catalog }) {
   if (!catalog.runs) return html`<${Waiting} />`;
-  if (catalog.runs.length) return html`<${Empty} title="There is no such run here"><p>It may have been deleted. <a href="#">Show all runs</a></p><//>`;
   if (catalog.unread) return html`<${Waiting}>Reading ${counted(catalog.unread, "file")}…<//>`;
+  if (catalog.runs.length) return html`<${Empty} title="There is no such run here"><p>It may have been deleted. <a href="#">Show all runs</a></p><//>`;
   return html`<${Empty} title="No runs yet">
     <p>There is no run or training log in <code>${catalog.opened.join(", ")}</code>. One shows here as soon as it starts.</p>
     <pre>${"stoker train tiny data.path=book.txt   # train a small GPT\nstoker exec -- python train.py         # track any script\nstoker ui slurm-123.out logs/          # open logs as they are"}</pre>
@@ -67,18 +67,22 @@ function useShortcuts() {
 function App() {
   const view = useView(), watched = useRef([]), catalog = useCatalog(watched), [theme, switchTheme] = useTheme();
   const scoping = ["project", "group", "run", "q", "sel", "by", "focus"].map((name) => view.getAll(name));
-  const scope = useMemo(() => scopeOf(catalog.runs ?? [], view), [catalog.runs, JSON.stringify(scoping)]);
-  const name = oneOf(view, "tab", Object.keys(TABS)), { label, Body, ofOneRun } = TABS[name], run = scope.focused;
-  watched.current = (ofOneRun ? [run].filter(Boolean) : scope.selected).map((one) => one.key);
+  const name = oneOf(view, "tab", Object.keys(TABS)), { label, Body, ofOneRun } = TABS[name], shown = useRef();
+  const scope = useMemo(() => scopeOf(catalog.runs ?? [], view, ofOneRun && shown.current), [catalog.runs, JSON.stringify(scoping), ofOneRun]);
+  const run = scope.focused, asked = view.get("run") || view.get("focus");
+  if (!ofOneRun || !asked) shown.current = ofOneRun && run?.key;
+  watched.current = [asked, ...(ofOneRun ? [run] : scope.selected).map((one) => one?.key)].filter(Boolean);
   useEffect(() => void refreshRuns(), [watched.current.join()]);
   const subject = (ofOneRun || view.has("run")) && run ? runName(run) : view.get("group") ?? view.get("project");
   useEffect(() => void (document.title = [label, subject, "Stoker"].filter(Boolean).join(" · ")), [label, subject]);
   useShortcuts();
 
-  const listed = scope.inScope.length > 1 && (name === "workspace" || ofOneRun || (name === "runs" && modeOf(view) === "diff"));
+  // One run needs no list, unless a filter or a selection leaves it out.
+  const narrowed = !view.has("run") && (view.has("q") || view.has("sel") || !run);
+  const listed = scope.inScope.length > (narrowed ? 0 : 1) && (name === "workspace" || ofOneRun || (name === "runs" && modeOf(view) === "diff"));
   const body =
     !scope.inScope.length && (name !== "artifacts" || !catalog.runs) ? html`<${NoRuns} catalog=${catalog} />`
-    : ofOneRun && !run ? html`<${Empty} title="No run passes the filter" />`
+    : ofOneRun && !run ? (asked ? html`<${NoRuns} catalog=${catalog} />` : html`<${Empty} title="No run passes the filter" />`)
     : html`${ofOneRun && run.error && html`<${Problem}>${run.error}<//>`}
         ${!(ofOneRun && run.error && !run.state && name !== "files") && html`<${Body} view=${view} scope=${scope} run=${run} theme=${theme} />`}`;
   return html`<button class="skip" onClick=${() => document.querySelector("main").focus()}>Skip to the content</button>

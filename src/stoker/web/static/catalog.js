@@ -12,7 +12,7 @@ export function useCatalog(watched) {
   const [catalog, setCatalog] = useState({ runs: null, opened: [], unread: 0 });
   useEffect(() => {
     const rows = new Map();
-    let since = "", before = "";
+    let since = "", before = "", unconfirmed = [];
     document.addEventListener("visibilitychange", refreshRuns);
     (async () => {
       for (;;) {
@@ -24,9 +24,11 @@ export function useCatalog(watched) {
             continue;
           }
           const { cursor, whole, runs, removed, ...news } = await post("runs", { since, watch: watched.current });
-          if (whole) rows.clear();
-          removed.forEach((key) => rows.delete(key));
-          runs.forEach((run) => rows.set(run.key, run));
+          // A server that has restarted knows little at first. Until it has read a run, the old row keeps the view in place.
+          const sent = new Set(runs.map((run) => run.key));
+          unconfirmed = (whole ? [...rows.keys()] : unconfirmed).filter((key) => !sent.has(key));
+          [...removed, ...(news.unread ? [] : unconfirmed.splice(0))].forEach((key) => rows.delete(key));
+          runs.forEach((run) => rows.set(run.key, run.state || run.error ? run : { ...rows.get(run.key), ...run }));
           if (cursor !== since || JSON.stringify(news) !== before) {
             const newestFirst = [...rows.values()].sort((a, b) => b.created - a.created || (a.key < b.key ? -1 : 1));
             setCatalog({ ...news, runs: newestFirst });

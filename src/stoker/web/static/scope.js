@@ -32,19 +32,20 @@ export function groupsOf(runs, by) {
   return groups;
 }
 
-export function scopeOf(runs, view) {
+// `shown` is the key of the run that a tab shows for want of a choice. A new run must not take its place under the reader.
+export function scopeOf(runs, view, shown) {
   const [project, group, only] = ["project", "group", "run"].map((name) => view.get(name));
   const around = runs.filter((run) => (!project || run.project === project) && (!group || run.group === group));
   const inScope = only ? runs.filter((run) => run.key === only) : around;
   const listed = only ? inScope : inScope.filter(filterOf(view.get("q") ?? ""));
-  const named = new Set(view.getAll("sel"));
+  const focus = only || view.get("focus"), named = new Set(view.getAll("sel"));
   const selected = (only || !named.size ? listed.slice(0, SELECTED_AT_FIRST) : listed.filter((run) => named.has(run.key))).slice(0, MAX_SELECTED);
   const chosen = new Set(selected.map((run) => run.key));
   return {
     runs, inScope, listed, selected, chosen,
     by: view.get("by"),
     colours: coloursOf(only ? inScope : around, selected),
-    focused: inScope.find((run) => run.key === view.get("focus")) ?? selected[0] ?? listed[0],
+    focused: focus ? inScope.find((run) => run.key === focus) : listed.find((run) => run.key === shown) ?? selected[0] ?? listed[0],
     select(some, on) {
       const keys = new Set(named.size ? named : chosen);
       some.forEach((run) => (on ? keys.size < MAX_SELECTED && keys.add(run.key) : keys.delete(run.key)));

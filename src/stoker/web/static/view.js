@@ -45,6 +45,14 @@ export function numberIn(view, name) {
   return Number.isFinite(value) ? value : null;
 }
 
+export const countIn = (view, name) => (/^\d{1,15}$/.test(view.get(name)) ? Number(view.get(name)) : null);
+
+// The parameters of the `moment` route for a line or a time, or null if the URL names neither.
+export function momentIn(view) {
+  const file = view.get("file"), line = countIn(view, "line"), time = numberIn(view, "time");
+  return file && line > 0 && line < 2 ** 30 ? { file, line, time } : time == null ? null : { time };
+}
+
 export function oneOf(view, name, choices) {
   return choices.includes(view.get(name)) ? view.get(name) : choices[0];
 }

@@ -43,19 +43,22 @@ def _listed(values: Floats) -> list[Any]:
     return listed if np.isfinite(values).all() else list(map(strict_number, listed))
 
 
-def _cursor(length: int, reading: Floats) -> str:
-    return f"{length}.{zlib.crc32(reading.tobytes())}"
+def _cursor(axes: Axes, axis: Axis, length: int, reading: Floats) -> str:
+    """With the reading's x, since a run's tokens and start may become known after its readings."""
+    x = axes.along(axis, reading[[STEP]], reading[[TIME]])
+    return f"{length}.{zlib.crc32(reading.tobytes() + x.tobytes())}"
 
 
-def _resumed(cache: Cache, track: Track, cursor: str) -> int:
+def _resumed(cache: Cache, axes: Axes, axis: Axis, track: Track, cursor: str) -> int:
     """How many readings the client has, if the last of them is still what it was."""
     number = cursor.partition(".")[0]
     if not number.isdecimal() or len(number) > 12 or not 0 < (length := int(number)) <= track.length:
         return 0
     if length == track.length:
-        return length * (cursor == _cursor(length, track.last))
+        return length * (cursor == _cursor(axes, axis, length, track.last))
     chunk = tracks.chunks_of(cache, track, length - 1)[0]
-    return length * (cursor == _cursor(length, tracks.readings_of(cache, track, chunk)[:, length - 1 - chunk.first]))
+    reading = tracks.readings_of(cache, track, chunk)[:, length - 1 - chunk.first]
+    return length * (cursor == _cursor(axes, axis, length, reading))
 
 
 def _line(cache: Cache, axes: Axes, track: Track, query: CurvesQuery, points: int, after: int) -> dict[str, Any]:
@@ -98,7 +101,7 @@ def lines_of(cache: Cache, run: str, query: CurvesQuery) -> list[dict[str, Any]]
     lines = []
     for track in sorted(chosen, key=lambda track: (track.attempt, track.rank)):
         name = f"{track.attempt}/{track.rank}"
-        after = _resumed(cache, track, query.cursors.get(run, {}).get(name, ""))
+        after = _resumed(cache, axes, query.axis, track, query.cursors.get(run, {}).get(name, ""))
         resumed_at = min((one.first_step for one in found if one.attempt > track.attempt), default=None)
         by_steps = query.axis in ("step", "tokens") and not track.stepless
         lines.append(
@@ -111,7 +114,7 @@ def lines_of(cache: Cache, run: str, query: CurvesQuery) -> list[dict[str, Any]]
                 "readings": track.length,
                 "stepless": bool(track.stepless),
                 "redone_from": axes.moment(resumed_at, None)[query.axis] if by_steps else None,
-                "cursor": _cursor(track.length, track.last),
+                "cursor": _cursor(axes, query.axis, track.length, track.last),
                 "appended": after > 0,
             }
             | _line(cache, axes, track, query, points, after)

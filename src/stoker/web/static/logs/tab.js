@@ -2,7 +2,7 @@ import { useDetails } from "../catalog.js";
 import { counted, number, stamp } from "../format.js";
 import { html, useEffect, useLayoutEffect, useMemo, useRef, useState } from "../lib.js";
 import { Choice, Empty, Icon, Problem, Search, Toggle, Waiting } from "../parts.js";
-import { link, numberIn, oneOf, set } from "../view.js";
+import { countIn, link, momentIn, oneOf, set } from "../view.js";
 import { segmentsOf } from "./ansi.js";
 import { LogWindow } from "./window.js";
 
@@ -32,9 +32,10 @@ function Line({ line, run, scope, current, stamps, ranks, restarts }) {
     </div>`;
 }
 
-function useLog(filters, anchor) {
-  const [, setChanges] = useState(0), identity = JSON.stringify([filters, anchor]);
-  const log = useMemo(() => new LogWindow(filters, () => setChanges((count) => count + 1)), [identity]);
+// `jumps` counts the reader's requests to go to the anchor, from which they may have scrolled away.
+function useLog(filters, anchor, jumps, version) {
+  const [, setChanges] = useState(0), identity = JSON.stringify([filters, anchor, jumps]);
+  const log = useMemo(() => new LogWindow(filters, version, () => setChanges((count) => count + 1)), [identity]);
   useEffect(() => {
     log.open(anchor);
     return () => log.close();
@@ -63,22 +64,29 @@ function useScrolling(log, following, centred) {
     if (log.opened) held.current.settled = log;
     remember();
   });
+  useEffect(() => {
+    const pane = box.current, resizing = new ResizeObserver(() => following && held.current.atEnd && (pane.scrollTop = pane.scrollHeight));
+    resizing.observe(pane);
+    return () => resizing.disconnect();
+  }, [following]);
   return [{ ref: box, onScroll: remember }, held.current];
 }
 
 export function LogsTab({ view, run, scope }) {
   const details = useDetails([run]).get(run.key), live = ["running", "hung"].includes(run.state);
   const collapse = oneOf(view, "collapse", Object.keys(COLLAPSING)), search = view.get("search") ?? "";
-  const filters = { run: run.key, search, regex: view.has("regex"), errors: view.has("errors"), rank: numberIn(view, "rank"), collapse };
-  const linked = view.has("line") || view.has("time"), filtered = search || filters.errors;
-  const moment = { file: view.get("file"), line: view.get("line"), time: view.get("time") };
-  const anchor = linked ? moment : view.has("at") ? numberIn(view, "at") ?? 0 : filtered && !live ? 0 : "end";
-  const following = anchor === "end" && view.get("follow") !== "0";
-  const log = useLog(filters, anchor), [scrolling, held] = useScrolling(log, following, linked), [picked, pick] = useState();
-  useEffect(() => log.grew(run.lines ?? log.total, following && held.atEnd), [run.lines, log.busy]);
+  const filters = { run: run.key, search, regex: view.has("regex"), errors: view.has("errors"), rank: countIn(view, "rank"), collapse };
+  const moment = momentIn(view), linked = moment != null, filtered = search || filters.errors;
+  const wasLive = useMemo(() => live, [search, filters.errors, !run.state]); // the run's end must not move the reader
+  const anchor = moment ?? countIn(view, "at") ?? (filtered && !wasLive && !view.has("follow") ? 0 : "end");
+  const following = anchor === "end" && view.get("follow") !== "0", [jumps, setJumps] = useState(0);
+  const log = useLog(filters, anchor, jumps, run.log), [scrolling, held] = useScrolling(log, following, linked), [picked, pick] = useState();
+  useEffect(() => log.update(run.log, following && held.atEnd));
+  const jump = (changes) => (set({ ...NO_ANCHOR, follow: null, ...changes }), setJumps(jumps + 1));
 
   const chosen = picked?.log === log ? picked.index : linked ? log.target : null, isCurrent = (line) => line.index <= chosen && chosen <= line.last && chosen != null;
   const timed = log.lines.some((line) => line.time), stamps = timed && view.get("stamps") !== "0", ranks = (details?.ranks.length ?? 0) > 1;
+  const offered = [...new Set([...(details?.ranks ?? []), filters.rank])].filter((rank) => rank != null);
   const pressed = (event) => {
     const stride = { j: 1, k: -1 }[event.key], at = log.lines.findIndex(isCurrent);
     const next = stride && (at < 0 ? log.lines.find((line) => line.index >= held.row?.dataset.index) : log.lines[at + stride]);
@@ -93,11 +101,11 @@ export function LogsTab({ view, run, scope }) {
       <${Search} view=${view} name="search" label="Search the log" also=${NO_ANCHOR} />
       <${Toggle} view=${view} name="regex" title="Search with a regular expression" aria-label="Regular expression">.*<//>
       <${Toggle} view=${view} name="errors" also=${NO_ANCHOR}>Errors only<//>
-      ${ranks && html`<${Choice} bare label="Rank" value=${view.get("rank")} options=${[["", "All ranks"], ...details.ranks.map((rank) => [rank, `Rank ${rank}`])]} onPick=${(rank) => set({ rank })} />`}
+      ${(ranks || filters.rank != null) && html`<${Choice} bare label="Rank" value=${filters.rank} options=${[["", "All ranks"], ...offered.map((rank) => [rank, `Rank ${rank}`])]} onPick=${(rank) => set({ rank })} />`}
       <${Choice} label="Collapse" value=${collapse} options=${Object.entries(COLLAPSING)} onPick=${(name) => set({ collapse: name })} />
       <${Toggle} view=${view} name="stamps" usually=${true} disabled=${!timed}>Timestamps<//>
       <${Toggle} view=${view} name="wrap" usually=${true}>Wrap<//>
-      <button aria-pressed=${following} title="Stay at the end as lines come" onClick=${() => set({ ...NO_ANCHOR, follow: following ? 0 : null })}>Follow</button>
+      <button aria-pressed=${following} title="Stay at the end as lines come" onClick=${() => (following ? set({ follow: 0 }) : jump({ follow: 1 }))}>Follow</button>
     </div>
     ${log.error && html`<${Problem}>${log.error}<//>`}
     <div class="scroller log ${view.get("wrap") === "0" ? "" : "wrap"}" style=${{ "--digits": String(log.total).length }} tabindex="0" role="log" aria-live="off"
@@ -107,10 +115,10 @@ export function LogsTab({ view, run, scope }) {
       ${!log.lines.length && !log.error && (log.busy || run.read < 1 ? html`<${Waiting}>${filtered ? "Searching…" : "Reading…"}<//>` : nothing)}
     </div>
     <footer class="toolbar">
-      <button onClick=${() => set({ ...NO_ANCHOR, at: 0 })}>Start</button>
+      <button onClick=${() => jump({ at: 0 })}>Start</button>
       <input type="range" class="gap" aria-label="Position in the log" min="0" max=${log.total} value=${log.after >= log.total && held.atEnd ? log.total : held.row?.dataset.index ?? 0}
-        onChange=${(event) => set({ ...NO_ANCHOR, at: event.target.valueAsNumber })} />
-      <button onClick=${() => set({ ...NO_ANCHOR, at: following ? log.total : null, follow: null })}>End</button>
+        onChange=${(event) => jump({ at: event.target.valueAsNumber })} />
+      <button onClick=${() => jump({ follow: 1 })}>End</button>
       <span class="muted" role="status">${filtered && log.busy ? `Searched ${scanned}% of ` : ""}${counted(log.total, "line")}</span>
     </footer>`;
 }

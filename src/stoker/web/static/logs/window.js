@@ -7,8 +7,8 @@ const MAX_BACKLOG = 2000; // a follower that is further behind than this jumps t
 
 export class LogWindow {
   // `filters` are the parameters of the `log` route. `changed` is called whenever there is more to show.
-  constructor(filters, changed) {
-    Object.assign(this, { filters, changed, request: new AbortController(), lines: [], before: 0, after: 0, total: 0, busy: true });
+  constructor(filters, version, changed) {
+    Object.assign(this, { filters, version, changed, request: new AbortController(), lines: [], before: 0, after: 0, total: 0, busy: true });
   }
 
   close() {
@@ -17,6 +17,7 @@ export class LogWindow {
 
   // `anchor` is "end", a line's index, or the parameters of the `moment` route.
   open(anchor) {
+    this.anchor = anchor;
     return this.guarded(async () => {
       const index = typeof anchor === "object" ? (await get("moment", { run: this.filters.run, ...anchor }, this.request.signal)).index : anchor;
       this.target = typeof index === "number" ? index : null;
@@ -32,20 +33,38 @@ export class LogWindow {
     if (!this.busy && !this.error && (backward ? this.before > 0 : this.after < this.total)) this.guarded(() => this.load(backward));
   }
 
-  // The run now has this many lines.
-  grew(total, following) {
-    if (this.busy || total === this.total) return;
-    const jumps = total < this.total || (following && total - this.after > MAX_BACKLOG);
-    if (jumps) Object.assign(this, { lines: [], before: total, after: total, target: null });
-    this.total = total;
-    if (jumps || following) this.extend(jumps);
-    this.changed();
+  // `version` changes with the log. Lines that are held may have changed too: the last one may have been finished or
+  // redrawn, another file's lines merged in before it, or the file replaced.
+  update(version, following) {
+    if (this.busy || version === this.version) return;
+    this.version = version;
+    if (!this.opened) return void this.open(this.anchor);
+    this.guarded(async () => {
+      const tail = this.lines.slice(-2), page = await this.page(tail[0]?.index ?? this.after, 2);
+      const differs = ({ index, text }, row) => page.lines[row] ? page.lines[row].index !== index || page.lines[row].text !== text : page.next > index;
+      const jumps = page.total < this.after || (following && page.total - this.after > MAX_BACKLOG), changed = tail.findIndex(differs);
+      this.total = page.total;
+      if (jumps) {
+        Object.assign(this, { lines: [], before: this.total, after: this.total, target: null });
+        await this.load(true);
+      } else if (changed === 0) {
+        const { lines, next } = await this.page(this.lines[0].index, this.lines.length);
+        Object.assign(this, { before: this.lines[0].index, lines, after: next });
+      } else if (changed === 1) {
+        Object.assign(this, { lines: [...this.lines.slice(0, -2), ...page.lines], after: page.next });
+      }
+    });
+  }
+
+  page(start, limit, backward = false) {
+    return get("log", { ...this.filters, start, backward, limit }, this.request.signal);
   }
 
   async guarded(work) {
     this.busy = true;
     try {
       await work();
+      this.error = null;
     } catch (error) {
       this.error = error.message;
     }
@@ -56,8 +75,7 @@ export class LogWindow {
   // A request scans for a limited time, so a rare match can take several.
   async load(backward) {
     for (let found = 0, ended = false; !ended && found < PAGE / 3; ) {
-      const start = backward ? this.before : this.after;
-      const page = await get("log", { ...this.filters, start, backward, limit: PAGE }, this.request.signal);
+      const page = await this.page(backward ? this.before : this.after, PAGE, backward);
       const count = this.lines.length;
       this.lines = backward ? this.joined(page.lines, this.lines) : this.joined(this.lines, page.lines);
       [found, ended, this.total] = [found + this.lines.length - count, page.ended, page.total];

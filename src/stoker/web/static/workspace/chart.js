@@ -2,7 +2,7 @@
 import { address, download, get } from "../api.js";
 import { runName } from "../format.js";
 import { html, useEffect, useLayoutEffect, useMemo, useRef, useState } from "../lib.js";
-import { Icon } from "../parts.js";
+import { Dot, Icon } from "../parts.js";
 import { go, OF_ONE_RUN } from "../view.js";
 import { useCurves } from "./curves.js";
 import { picture } from "./drawing.js";
@@ -11,6 +11,7 @@ import { nearestIndex, pointAt, Tooltip } from "./pointing.js";
 import { strokesOf } from "./strokes.js";
 
 const LACKING = { tokens: "No token count was logged.", relative: "The log shows no times.", wall: "The log shows no dates." };
+const MAX_LEGEND = 24;
 const KEYS = "Arrow keys move along and between the lines. Enter opens the log there, plus and minus zoom, and 0 resets.";
 
 // Of a group, the member that is nearest to where the pointer is.
@@ -23,8 +24,17 @@ function readingOf({ stroke, index }, distanceTo) {
 
 async function openLog(key, axis, [line, index]) {
   const y = Number.isFinite(line.y[index]) ? line.y[index] : null;
-  const moment = await get("moment", { run: line.run, key, axis, x: line.x[index], y, attempt: line.attempt, rank: line.rank });
-  go({ ...OF_ONE_RUN, tab: "logs", focus: line.run, file: moment.file, line: moment.line, search: null, errors: null, follow: null });
+  const moment = await get("moment", { run: line.run, key, axis, x: line.x[index], y, attempt: line.attempt, rank: line.rank }, AbortSignal.timeout(10_000)).catch(() => null);
+  if (moment) go({ ...OF_ONE_RUN, big: null, tab: "logs", focus: line.run, file: moment.file, line: moment.line, search: null, errors: null, follow: null });
+}
+
+// An enlarged chart covers the list of runs, which is the legend otherwise.
+function Legend({ strokes }) {
+  const named = [...new Map(strokes.map((stroke) => [stroke.name, stroke.colour]))];
+  return html`<p class="legend">
+    ${named.slice(0, MAX_LEGEND).map(([name, colour]) => html`<span class="clip"><${Dot} colour=${colour} /> ${name}</span>`)}
+    ${named.length > MAX_LEGEND && html`<span class="muted">${named.length - MAX_LEGEND} more</span>`}
+  </p>`;
 }
 
 function marksOf(runs, details, scope, { axis, marks, moment }) {
@@ -69,7 +79,10 @@ export function Chart({ name, title, runs, scope, details, settings, visible, bi
   const pressed = (event) => {
     const drawn = strokes.filter((stroke) => stroke.x.length);
     if (!drawn.length || event.ctrlKey || event.metaKey || event.altKey) return;
-    let { stroke, index } = point?.hits[0] ?? { stroke: drawn.at(-1), index: drawn.at(-1).x.length - 1 };
+    // The strokes are made anew as a run goes on, so the one that was pointed at is found again.
+    const held = point?.hits[0];
+    let stroke = drawn.find((one) => one.id === held?.stroke.id) ?? drawn.at(-1);
+    let index = !held ? stroke.x.length - 1 : stroke === held.stroke ? held.index : nearestIndex(stroke, (x) => Math.abs(x - held.stroke.x[held.index]));
     const at = stroke.x[index], [from, to] = plot.xRange, stride = event.shiftKey ? Math.ceil(stroke.x.length / 20) : 1;
     const along = { ArrowLeft: -stride, ArrowRight: stride, Home: -Infinity, End: Infinity }[event.key];
     const between = { ArrowUp: drawn.length - 1, ArrowDown: 1 }[event.key], factor = { "+": 0.5, "=": 0.5, "-": 2 }[event.key];
@@ -77,7 +90,7 @@ export function Chart({ name, title, runs, scope, details, settings, visible, bi
     else if (event.key === "0") go({ low: null, high: null });
     else if (factor) zoom(at - (at - from) * factor, at + (to - at) * factor);
     else if (along || between != null) {
-      if (between != null) stroke = drawn[(drawn.findIndex((one) => one.label === stroke.label) + between) % drawn.length];
+      if (between != null) stroke = drawn[(drawn.indexOf(stroke) + between) % drawn.length];
       index = along ? Math.max(0, Math.min(stroke.x.length - 1, index + along)) : nearestIndex(stroke, (x) => Math.abs(x - at));
       const position = plot.position(stroke.x[index], stroke.y[index]), around = pointAt(plot, stroke.x[index], position.top);
       aim.current = null;
@@ -89,7 +102,8 @@ export function Chart({ name, title, runs, scope, details, settings, visible, bi
 
   const file = title.replace(/[^\w.-]+/g, "_"), all = [...(lines?.values() ?? [])].flat();
   const several = !everyRank && all.find((line) => line.ranks > 1), stepless = axis === "step" && all.some((line) => line.stepless);
-  const remark = [several && `rank ${several.rank ?? "unknown"} of ${several.ranks}`, stepless && "by reading: no steps"].filter(Boolean).join(" · ");
+  const ranksOf = (own) => new Set(own.map((line) => line.rank)).size, cut = everyRank && [...(lines?.values() ?? [])].find((own) => own[0]?.ranks > ranksOf(own));
+  const remark = [several && `rank ${several.rank ?? "unknown"} of ${several.ranks}`, cut && `${ranksOf(cut)} of ${cut[0].ranks} ranks`, stepless && "by reading: no steps"].filter(Boolean).join(" · ");
   const message = error ?? (current && !strokes.length && (low == null ? LACKING[axis] : "No reading in this range."));
   return html`<header>
       <h3 class="clip" title=${title}>${title}</h3><small class="muted clip">${remark}</small>
@@ -104,5 +118,6 @@ export function Chart({ name, title, runs, scope, details, settings, visible, bi
       <div ref=${box} class=${strokes.length ? "" : "blank"} />
       ${message && html`<p class="message muted">${message}</p>`}
       ${point && plot && html`<${Tooltip} plot=${plot} point=${point} axis=${axis} />`}
-    </div>`;
+    </div>
+    ${big && html`<${Legend} strokes=${strokes} />`}`;
 }

@@ -34,7 +34,7 @@ export function useCurves(query, runs, active) {
     const cursorsOf = (key) => (lines.get(key) ?? []).filter((line) => line.x.length < MAX_GROWTH * query.points).map((line) => [line.line, line.cursor]);
     (async () => {
       while (!request.signal.aborted) {
-        const stale = latest.current.filter((run) => !versions.has(run.key) || versions.get(run.key) !== run.readings);
+        const stale = latest.current.filter((run) => !versions.has(run.key) || versions.get(run.key) !== run.curves);
         if (!stale.length) {
           await new Promise((resolve) => (wake.current = resolve));
           continue;
@@ -45,7 +45,7 @@ export function useCurves(query, runs, active) {
           for (const run of stale.filter((run) => !answer.unread.includes(run.key))) {
             const old = lines.get(run.key) ?? [], own = answer.lines.filter((line) => line.run === run.key);
             lines.set(run.key, own.map((line) => joined(old.find((one) => one.line === line.line), line)));
-            versions.set(run.key, run.readings);
+            versions.set(run.key, run.curves);
           }
           setLoaded({ lines: new Map(lines), query });
           await pause(LEAST_REST_MS);

@@ -52,7 +52,8 @@ export class Plot {
     });
     over.addEventListener("mouseleave", () => events.pointed(null));
     this.resizing = new ResizeObserver(() => {
-      if (box.clientWidth && box.clientWidth !== this.chart.width) this.chart.setSize({ width: box.clientWidth, height: box.clientHeight });
+      const { clientWidth: width, clientHeight: height } = box;
+      if (width && (width !== this.chart.width || height !== this.chart.height)) this.chart.setSize({ width, height });
     });
     this.resizing.observe(box);
   }

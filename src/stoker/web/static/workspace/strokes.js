@@ -68,7 +68,7 @@ function runStrokes(run, lines, colour, byRank, alone) {
     const own = rank && alone ? nthColour(ranks.indexOf(line.rank)) : colour;
     const next = lines.find((one) => one.attempt > line.attempt && one.x.length && (!byRank || one.rank === line.rank));
     const resumes = line.redone_from != null && next ? [next.x[0], next.y[0]] : null;
-    return { ...line, resumes, label: runName(run) + rank + attempt, name: runName(run) + rank, colour: own };
+    return { ...line, id: `${run.key} ${line.line}`, resumes, label: runName(run) + rank + attempt, name: runName(run) + rank, colour: own };
   });
 }
 
@@ -78,7 +78,7 @@ export function strokesOf(linesByRun, scope, { band, smoothing, everyRank }) {
     ? bandsOf(scope).map(({ name, runs, colour }) => {
         const charted = runs.filter((run) => linesOf(run).length), label = `${name} · mean of ${charted.length}`;
         const faults = charted.flatMap(linesOf).flatMap((line) => line.x.filter((_, index) => !Number.isFinite(line.y[index])));
-        return { ...meanAndRange(charted.map((run) => standing(linesOf(run)))), label, name: label, colour, faults, members: charted.flatMap(linesOf) };
+        return { ...meanAndRange(charted.map((run) => standing(linesOf(run)))), id: name, label, name: label, colour, faults, members: charted.flatMap(linesOf) };
       })
     : scope.selected.toReversed().flatMap((run) => runStrokes(run, linesOf(run), scope.colours.get(run.key), everyRank, scope.selected.length === 1));
   const [low, high] = extent(strokes.map((stroke) => stroke.x));

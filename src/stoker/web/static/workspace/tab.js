@@ -6,7 +6,7 @@ import { html, useEffect, useMemo, useRef, useState } from "../lib.js";
 import { Choice, Dialog, Empty, Guarded, Icon, Problem, Search, Toggle, Waiting } from "../parts.js";
 import { namesDiffer } from "../runs/columns.js";
 import { canvasColours } from "../theme.js";
-import { go, link, numberIn, oneOf, set } from "../view.js";
+import { go, link, momentIn, numberIn, oneOf, set } from "../view.js";
 import { Chart } from "./chart.js";
 import { Media } from "./media.js";
 import { xInWords } from "./pointing.js";
@@ -79,8 +79,8 @@ function Section({ title, panels, view, ...shared }) {
 // The moment of a log line or a finding that the user came from.
 function useMoment(view, run) {
   const step = numberIn(view, "mark"), asked = view.has("mark") && run;
-  const query = step == null ? { file: view.get("file"), line: view.get("line"), time: view.get("time") } : { x: step };
-  const load = async (signal) => (asked && Object.values(query).some((part) => part != null) ? get("moment", { run: run.key, ...query }, signal) : null);
+  const query = step == null ? momentIn(view) : { x: step };
+  const load = async (signal) => (asked && query ? get("moment", { run: run.key, ...query }, signal) : null);
   const { data } = useLoaded(load, JSON.stringify([asked?.key, query]));
   return useMemo(() => data?.x && { kind: "moment", x: data.x, name: runName(run), label: "the moment that you came from" }, [data]);
 }
@@ -105,8 +105,9 @@ function Toolbar({ view, settings, ranked }) {
 
 export function WorkspaceTab({ view, scope, run, theme }) {
   const runs = scope.selected, details = useDetails(runs), colours = useMemo(canvasColours, [theme]), moment = useMoment(view, run);
+  const low = numberIn(view, "low"), high = numberIn(view, "high"), zoomed = low != null && high != null && low < high;
   const chosen = {
-    axis: oneOf(view, "x", Object.keys(AXES)), low: numberIn(view, "low"), high: numberIn(view, "high"),
+    axis: oneOf(view, "x", Object.keys(AXES)), low: zoomed ? low : null, high: zoomed ? high : null,
     smoothing: Math.max(0, Math.min(0.99, numberIn(view, "smooth") ?? 0)), logarithmic: view.has("log"),
     band: view.has("band") && !view.has("run"), everyRank: view.has("ranks"), marks: view.get("marks") !== "0",
   };
