@@ -2,17 +2,19 @@ import json
 
 import jax
 import numpy as np
+import optax
 import pytest
 from helpers import need, run_peer, train_here
 
 from stoker.common.errors import UserError
-from stoker.train import huggingface
+from stoker.train import huggingface, huggingface_names
+from stoker.train.config import ModelConfig
 from stoker.train.config_loading import load_config
 from stoker.train.data.tokenizer import ByteTokenizer
 from stoker.train.hub import model_file
 from stoker.train.models.compute import Compute
 from stoker.train.models.gpt import GPT
-from stoker.train.step import initial_state, make_train_step
+from stoker.train.step import gradients, initial_state, make_train_step
 from stoker.train.trained import load_trained
 
 TEXT = "Zoë’s engine — built in 1843 — ran on steam.\n\nIt never stopped."  # noqa: RUF001
@@ -65,7 +67,9 @@ def test_an_exported_model_loads_in_transformers_and_trains_alike(exported):
     state, train_step = initial_state(model, config), jax.jit(make_train_step(config, Compute()))
     for step, expected in enumerate(reference["steps"], 1):
         state, readings = train_step(state, tokens, step)
-        np.testing.assert_allclose(np.asarray(readings)[[0, 2]], expected, rtol=1e-4)
+        np.testing.assert_allclose(
+            [readings.as_dict()[key] for key in ("train/loss", "train/grad_norm")], expected, rtol=1e-4
+        )
     np.testing.assert_allclose(state.model(tokens, Compute()), reference["trained_logits"], atol=2e-3)
 
 
@@ -87,7 +91,8 @@ def test_fine_tuning_starts_from_the_weights_and_resumes_without_them(text_file,
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"model_type": "llama"}, "not GPT-2"),
+        ({"model_type": "bert"}, "not GPT-2"),
+        ({"model_type": "llama"}, "lacks num_hidden_layers"),
         ({"n_layer": 4}, "h.3.ln_1.weight is missing"),
         ({"n_embd": 64}, "has shape"),
     ],
@@ -107,3 +112,54 @@ def test_cut_weights_and_pickles_are_refused(exported, tmp_path):
     weights.rename(weights.with_name("pytorch_model.bin"))
     with pytest.raises(UserError, match="no pickles"):
         load_trained("exported")
+
+
+LLAMAS = {
+    "plain": {},
+    "grouped": {"kv_heads": 2, "tie_embeddings": False, "rope_theta": 500.0, "norm_eps": 1e-2, "mlp_width": 40},
+    "stretched": {"kv_heads": 1, "rope_factor": 8.0, "rope_context": 64},
+    "qwen": {"qk_norm": True, "head_width": 16, "kv_heads": 2},
+}
+
+
+def test_llamas_go_to_transformers_and_come_back(tmp_path):
+    rng = np.random.default_rng(0)
+    np.save("tokens.npy", tokens := rng.integers(256, size=(2, 40), dtype=np.int32))
+    configs = {name: ModelConfig(block="llama", layers=2, width=32, vocab=256, **own) for name, own in LLAMAS.items()}
+    models = {
+        name: GPT.create(lambda shape, mean, std: rng.normal(mean, 0.3, shape).astype(np.float32), config)
+        for name, config in configs.items()
+    }
+    for name, model in models.items():
+        huggingface.write_folder(tmp_path / name, model, ByteTokenizer())
+    run_peer("llama_reference.py", "tokens.npy", *models)
+    logits = jax.jit(lambda model: model(tokens, Compute()))
+    for name, model in models.items():
+        reference = np.load(f"{name}.npz")
+        np.testing.assert_allclose(logits(model), reference["logits"], atol=2e-4)
+        grads, _ = jax.jit(lambda model: gradients(model, tokens, 2, Compute(), None))(model)
+        assert optax.tree.norm(grads) == pytest.approx(reference["norm"], rel=1e-4)
+        theirs = huggingface.read_model(f"{name}-saved", huggingface.read_model_config(f"{name}-saved"))
+        np.testing.assert_allclose(logits(theirs), reference["rounded"], atol=2e-4)
+        extend = jax.jit(GPT.extend, static_argnums=4)
+        _, cache = extend(model, tokens[:, :39], 0, model.empty_cache(2), Compute())
+        np.testing.assert_allclose(
+            extend(model, tokens[:, 39:], 39, cache, Compute())[0], reference["logits"][:, -1], atol=2e-4
+        )
+    file = tmp_path / "plain/config.json"
+    for change, message in (
+        ({"rope_scaling": {"type": "yarn"}}, "'yarn'"),
+        ({"attention_bias": True}, "attention_bias"),
+    ):
+        with pytest.raises(UserError, match=message):
+            huggingface_names.model_config(json.loads(file.read_text()) | change, "plain")
+
+
+def test_a_llama_is_fine_tuned_with_a_longer_context(text_file, tmp_path):
+    train_here(text_file, "steps=1", "model.block=llama", "model.kv_heads=1", "run.id=base")
+    huggingface.write_folder(tmp_path / "exported", load_trained("base").model, ByteTokenizer())
+    result, report = train_here(text_file, "steps=1", "init_from=exported", "model.context=32", "sample.tokens=40")
+    assert (report.history.config["model.kv_heads"], report.history.config["model.context"]) == (
+        1,
+        32,
+    ) and result.sample

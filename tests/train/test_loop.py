@@ -12,28 +12,28 @@ from stoker.common.errors import UserError
 from stoker.train import hardware, loop
 from stoker.train.checkpoints import CheckpointFolder
 from stoker.train.data.batches import TrainBatches
-from stoker.train.models import gpt
+from stoker.train.models import gpt2
 from stoker.train.models.compute import Compute
 from stoker.train.trained import load_trained
 
 RECORDED = """train/loss train/accuracy train/lr train/grad_norm train/epoch eval/loss eval/perplexity
     eval/bits_per_byte perf/step_s perf/between_steps_s perf/tokens_per_s perf/samples_per_s perf/tflops perf/mfu
-    memory/host_peak_gb"""
+    memory/host_peak_gb optim/update_ratio optim/update_ratio_min optim/update_ratio_max optim/share_of_step"""
 
 
 def change_step(monkeypatch, change):
     """Pass the arguments of each training step through `change`, on the device."""
-    make = loop.make_train_step
-    monkeypatch.setattr(loop, "make_train_step", lambda *given: lambda *args: change(make(*given), *args))
+    make = loop.make_gradient_step
+    monkeypatch.setattr(loop, "make_gradient_step", lambda *given: lambda *args: change(make(*given), *args))
 
 
 def poison(monkeypatch, first, last):
-    def poisoned(train_step, state, batch, step):
+    def poisoned(half, model, batch, step):
         factor = jnp.where((first <= step) & (step <= last), jnp.nan, 1.0)
-        original = gpt.gelu
+        original = gpt2.gelu
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(gpt, "gelu", lambda x: original(x) * factor)
-            return train_step(state, batch, step)
+            patch.setattr(gpt2, "gelu", lambda x: original(x) * factor)
+            return half(model, batch, step)
 
     change_step(monkeypatch, poisoned)
 
@@ -71,9 +71,9 @@ def test_epoch_boundaries_leave_no_mark(text_file):
 
 @pytest.mark.parametrize("steps_ahead", [0, 1])
 def test_timers_wait_for_the_device_and_rates_stay_true_after_a_resume(text_file, monkeypatch, steps_ahead):
-    def slow(train_step, state, batch, step):
+    def slow(half, model, batch, step):
         delay = jax.pure_callback(lambda _: time.sleep(0.03) or np.int32(0), jax.ShapeDtypeStruct((), np.int32), step)
-        return train_step(state, batch + delay, step)
+        return half(model, batch + delay, step)
 
     train_here(text_file, "steps=300", "run.id=r")
     change_step(monkeypatch, slow)
@@ -123,7 +123,7 @@ def test_the_model_passes_the_leak_checker(text_file, options):
 
 def test_the_leak_checker_catches_a_leak(text_file, monkeypatch):
     kept = []
-    change_step(monkeypatch, lambda train_step, *arguments: kept.append(arguments[1] + 1) or train_step(*arguments))
+    change_step(monkeypatch, lambda half, *arguments: kept.append(arguments[1] + 1) or half(*arguments))
     result, report = train_here(text_file, "steps=2", "debug.check_leaks=true")
     assert (report.outcome, result.exit_status) == ("failed", 1)
     assert "Leaked trace" in report.history.attempts[-1].reason

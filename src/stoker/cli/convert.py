@@ -12,7 +12,7 @@ from stoker.common.errors import UserError
 @click.argument("output", metavar="FOLDER", type=Path)
 @checkpoint_option
 def convert(model: str, output: Path, checkpoint: str) -> None:
-    """Turn a run or checkpoint into a Hugging Face folder, or a Hugging Face GPT-2 into a checkpoint.
+    """Turn a run or checkpoint into a Hugging Face folder, or a Hugging Face GPT-2 or Llama into a checkpoint.
 
     MODEL is a run's id, a checkpoint's folder, or a Hugging Face folder or OWNER/NAME.
     """

@@ -9,7 +9,7 @@ from stoker.common.safetext import strict_json
 @overrides_argument
 @json_option
 def params(source: str, overrides: tuple[str, ...], as_json: bool) -> None:
-    """Count a model's parameters without allocating them. The output is always JSON."""
+    """Count a model's parameters and its optimizer's state without allocating them. The output is always JSON."""
     need_trainer("params")
     from stoker.train.config_loading import load_config
 
@@ -17,6 +17,11 @@ def params(source: str, overrides: tuple[str, ...], as_json: bool) -> None:
 
     from stoker.train.data.tokenizer import vocab_size
     from stoker.train.models.size import parameter_counts
+    from stoker.train.optim import state_bytes
 
-    counts = parameter_counts(config.model.model_copy(update={"vocab": config.model.vocab or vocab_size(config.data)}))
-    print(strict_json({"total": sum(counts.values()), "components": counts}))
+    model = config.model.model_copy(update={"vocab": config.model.vocab or vocab_size(config.data)})
+    counts, optimizer = (
+        parameter_counts(model),
+        {"name": config.optim.name, "state_bytes": state_bytes(config.optim, model)},
+    )
+    print(strict_json({"total": sum(counts.values()), "components": counts, "optimizer": optimizer}))

@@ -1,6 +1,7 @@
 """Compile ahead of time, so that compiling is timed apart from running and cannot happen again unseen."""
 
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -32,16 +33,27 @@ class Compiled:
         )
         self._watcher, self._check_leaks = watcher, check_leaks
         self._executable: Any = None
+        self._compiling: Future[Any] | None = None
         self._signature: dict[str, str] = {}
 
-    def _compile(self, arguments: Any, change: str | None) -> None:
-        with self._watcher(change), jax.checking_leaks() if self._check_leaks else nullcontext():
-            self._executable = self._jitted.lower(*arguments).compile()
-            self._signature = _signature(arguments)
+    def _lowered(self, arguments: Any) -> Any:
+        self._signature = _signature(arguments)
+        with jax.checking_leaks() if self._check_leaks else nullcontext():
+            return self._jitted.lower(*arguments)
+
+    def prepare(self, *arguments: Any) -> None:
+        """Traces now, and compiles on another thread, so that the next function can be traced meanwhile."""
+        self._compiling = (thread := ThreadPoolExecutor(1, "stoker-compile")).submit(self._lowered(arguments).compile)
+        thread.shutdown(wait=False)
+
+    def wait(self) -> None:
+        if self._compiling:
+            self._executable, self._compiling = self._compiling.result(), None
 
     def __call__(self, *arguments: Any) -> Any:
         if self._executable is None:
-            self._compile(arguments, None)
+            with self._watcher(None):
+                self._executable = self._compiling.result() if self._compiling else self._lowered(arguments).compile()
         try:
             return self._executable(*arguments)
         except TypeError:  # an executable refuses arguments of another shape or type
@@ -49,5 +61,6 @@ class Compiled:
             name = next((name for name in old | new if old.get(name) != new.get(name)), None)
             if name is None:
                 raise
-        self._compile(arguments, f"{name} changed from {old.get(name)} to {new.get(name)}")
+        with self._watcher(f"{name} changed from {old.get(name)} to {new.get(name)}"):
+            self._executable = self._lowered(arguments).compile()
         return self._executable(*arguments)

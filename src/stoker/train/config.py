@@ -1,6 +1,7 @@
 """What a training run is: every config key, its type and its default. `docs/configuration.md` explains them."""
 
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
@@ -26,6 +27,7 @@ CountOrZero = Annotated[_Int, Field(ge=0)]
 Amount = Annotated[_Float, Field(ge=0)]
 Fraction = Annotated[_Float, Field(ge=0, le=1)]
 BelowOne = Annotated[_Float, Field(ge=0, lt=1)]
+Positive = Annotated[_Float, Field(gt=0)]
 Name = Annotated[str, Field(min_length=1, max_length=1000)]
 Paths = Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(_as_list)]
 Words = Annotated[tuple[str, ...], BeforeValidator(_comma_separated)]
@@ -33,6 +35,10 @@ Words = Annotated[tuple[str, ...], BeforeValidator(_comma_separated)]
 
 class Section(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
+
+    def changed(self, names: Iterable[str]) -> list[str]:
+        """Those that are not at their defaults."""
+        return [name for name in names if getattr(self, name) != type(self).model_fields[name].default]
 
 
 class DataConfig(Section):
@@ -56,20 +62,61 @@ class ModelConfig(Section):
     scale_by_inverse_layer: bool = False
     z_loss: Amount = 0.0
     recompute: bool = False
+    block: Literal["gpt2", "llama"] = "gpt2"
+    mlp_width: Count | None = None
+    tie_embeddings: bool = True
+    init_std: Positive = 0.02
+    kv_heads: Count | None = None
+    head_width: Count | None = None
+    qk_norm: bool = False
+    norm_eps: Positive = 1e-5
+    rope_theta: Annotated[_Float, Field(gt=1)] = 10_000.0
+    rope_factor: Annotated[_Float, Field(ge=1)] = 1.0
+    rope_context: Count = 8192
 
     @model_validator(mode="after")
-    def _heads_divide_width(self) -> Self:
-        if self.width % self.heads:
+    def _heads_fit(self) -> Self:
+        if self.block == "gpt2" and (idle := self.changed(LLAMA_ONLY)):
+            raise ValueError(f"model.{idle[0]} needs model.block=llama")
+        if self.width % self.heads and not self.head_width:
             raise ValueError(f"model.width ({self.width}) must be a multiple of model.heads ({self.heads})")
+        if self.heads % self.key_heads:
+            raise ValueError(f"model.heads ({self.heads}) must be a multiple of model.kv_heads ({self.kv_heads})")
+        if self.block == "llama" and self.head_size % 2:
+            raise ValueError(f"rotary positions turn pairs, so a head's width ({self.head_size}) must be even")
         return self
+
+    @property
+    def head_size(self) -> int:
+        return self.head_width or self.width // self.heads
+
+    @property
+    def key_heads(self) -> int:
+        return self.kv_heads or self.heads
+
+    @property
+    def mlp_size(self) -> int:
+        """SwiGLU has three matrices where GPT-2's MLP has two, so it is two thirds as wide."""
+        return self.mlp_width or (4 * self.width if self.block == "gpt2" else max(8, self.width // 3 * 8))
+
+
+LLAMA_ONLY = ("kv_heads", "head_width", "qk_norm", "norm_eps", "rope_theta", "rope_factor", "rope_context")
+Optimizer = Literal["adamw", "shampoo", "soap", "muon"]
+OPTIMIZERS = get_args(Optimizer)
+# Where an optimizer's defaults differ from those below, and the keys that only some optimizers read.
+OPTIMIZER_DEFAULTS: dict[str, dict[str, Any]] = {"shampoo": {}, "soap": {}, "muon": {}}
+READ_BY = {
+    **dict.fromkeys(("block_size", "refresh_every"), ("shampoo", "soap")),
+    **dict.fromkeys(("method", "root", "ridge"), ("shampoo",)),
+}
 
 
 class OptimConfig(Section):
-    name: Literal["adamw"] = "adamw"
+    name: Optimizer = "adamw"
     lr: Amount = 1e-3
     beta1: BelowOne = 0.9
     beta2: BelowOne = 0.99
-    eps: Annotated[_Float, Field(gt=0)] = 1e-8
+    eps: Positive = 1e-8
     weight_decay: Amount = 0.1
     clip: Amount = 1.0
     schedule: Literal["cosine", "linear", "exponential", "wsd", "constant"] = "cosine"
@@ -77,6 +124,17 @@ class OptimConfig(Section):
     final_fraction: Fraction = 0.1
     decay_fraction: Fraction = 0.2
     max_skipped: Count = 10
+    adaptive_clip: Amount = 0.0
+    block_size: Annotated[_Int, Field(ge=2)] = 512
+    refresh_every: Count = 20
+    method: Literal["eigh", "newton"] = "eigh"
+    root: Annotated[_Int, Field(ge=1, le=16)] = 4
+    ridge: Annotated[_Float, Field(ge=1e-12, le=1)] = 1e-6
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_the_optimizers_defaults(cls, values: Any) -> Any:
+        return OPTIMIZER_DEFAULTS.get(str(values.get("name")), {}) | values if isinstance(values, dict) else values
 
     @model_validator(mode="after")
     def _exponential_has_a_floor(self) -> Self:
@@ -87,7 +145,7 @@ class OptimConfig(Section):
 
 class LogConfig(Section):
     every: Count = 1
-    peak_tflops: Annotated[_Float, Field(gt=0)] | None = None
+    peak_tflops: Positive | None = None
     hooks: Words = ()
 
 

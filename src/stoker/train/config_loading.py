@@ -10,7 +10,7 @@ import yaml
 
 from stoker.common.errors import UserError, did_you_mean
 from stoker.common.textfile import decode_whole
-from stoker.train.config import KEYS, Config
+from stoker.train.config import KEYS, OPTIMIZERS, READ_BY, Config
 
 PRESETS = {file.stem: file for file in sorted(Path(__file__).with_name("presets").glob("*.yaml"))}
 MAX_FILE_BYTES = 256 << 10
@@ -68,6 +68,16 @@ def _known(key: str) -> str:
     raise UserError(f"Unknown config key '{key}'.{hint}")
 
 
+def _layered(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """A setting that the optimizer would not read is a mistake, unless it is only inherited."""
+    values = base | changes
+    name = values.get("optim.name", "adamw")
+    for key, readers in READ_BY.items():
+        if f"optim.{key}" in changes and name in OPTIMIZERS and name not in readers:
+            raise UserError(f"optim.{key} has no effect on {name}. It needs optim.name={' or '.join(readers)}.")
+    return values
+
+
 def _read(source: str, folder: Path, depth: int = 0) -> dict[str, Any]:
     file = PRESETS.get(source) or folder / Path(source).expanduser()
     if not file.exists() or file.is_dir():
@@ -88,7 +98,7 @@ def _read(source: str, folder: Path, depth: int = 0) -> dict[str, Any]:
             raise UserError(f"{file} sets '{key}' twice.")
         values[key] = value
     base = values.pop("base", None)
-    return (_read(str(base), file.parent, depth + 1) if base else {}) | values
+    return _layered(_read(str(base), file.parent, depth + 1) if base else {}, values)
 
 
 def parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
@@ -132,7 +142,7 @@ def build_config(values: Mapping[str, Any]) -> Config:
 
 def config_values(source: str, overrides: Sequence[str] = ()) -> dict[str, Any]:
     """The dotted keys that the source and the overrides set."""
-    return _read(source, Path()) | parse_overrides(overrides)
+    return _layered(_read(source, Path()), parse_overrides(overrides))
 
 
 def load_config(source: str, overrides: Sequence[str] = ()) -> Config:

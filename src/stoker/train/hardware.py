@@ -59,7 +59,7 @@ def with_fused_attention(compute: Compute, config: ModelConfig, on_fallback: Cal
     kernel = attention.fused_kernel(config, compute)
     if kernel == "plain":
         return compute
-    shape = jax.ShapeDtypeStruct((1, config.heads, config.context, config.width // config.heads), jnp.bfloat16)
+    shape = jax.ShapeDtypeStruct((1, config.heads, config.context, config.head_size), jnp.bfloat16)
     trial = jax.grad(lambda q, k, v: attention.fused(kernel, q, k, v, 1.0).astype(jnp.float32).sum(), (0, 1, 2))
     try:
         jax.jit(trial).lower(shape, shape, shape).compile()

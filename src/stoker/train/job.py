@@ -11,7 +11,7 @@ from stoker.record.liveness import refuse_if_running
 from stoker.record.store import RunFolder, RunInfo, Store, new_run_id
 from stoker.train import hardware
 from stoker.train.checkpoints import Arrays, Checkpoint, CheckpointFolder
-from stoker.train.config import Config, flat_values
+from stoker.train.config import LLAMA_ONLY, Config, flat_values
 from stoker.train.config_loading import build_config, config_values, parse_overrides
 from stoker.train.data.dataset import Dataset, load_dataset
 from stoker.train.data.tokenizer import tokenizer_from_spec
@@ -19,12 +19,25 @@ from stoker.train.hooks import Hook, load_hook
 from stoker.train.models.gpt import GPT
 from stoker.train.models.size import parameter_counts
 from stoker.train.named_arrays import filled, named
+from stoker.train.optim import state_bytes
 from stoker.train.step import State, initial_state
 from stoker.train.trained import load_trained
 
-_SHAPE = ("model.layers", "model.heads", "model.width", "model.vocab", "model.scale_by_inverse_layer")
-_FIXED_FOR_A_RUN = (*_SHAPE, "model.context", "optim.name", "batch", "seed")
-_BYTES_A_PARAMETER = 16  # the weight, its gradient and AdamW's two moments
+_SHAPE = tuple(
+    f"model.{name}"
+    for name in (
+        "block",
+        "layers",
+        "heads",
+        "width",
+        "vocab",
+        "scale_by_inverse_layer",
+        "mlp_width",
+        "tie_embeddings",
+        *LLAMA_ONLY,
+    )
+)
+_FIXED_FOR_A_RUN = (*_SHAPE, "model.context", "optim.name", "optim.block_size", "batch", "seed")
 
 
 @dataclass
@@ -43,10 +56,14 @@ def _changed(config: Config, changes: Mapping[str, Any]) -> Config:
 
 
 def _with_shape_of(source: Mapping[str, Any], config: Config, insisted: Mapping[str, Any]) -> Config:
-    """Fine-tuning takes its shape and tokenizer from the source. The context may be shorter."""
+    """Fine-tuning takes its shape and tokenizer from the source. The context may be shorter, or with
+    rotary positions, longer.
+    """
     ours = flat_values(config)
     taken = {key: source[key] for key in (*_SHAPE, "data.tokenizer")}
-    taken["model.context"] = min(config.model.context, source["model.context"])
+    taken["model.context"] = (
+        config.model.context if source["model.block"] == "llama" else min(config.model.context, source["model.context"])
+    )
     for key in (*_SHAPE, "model.context"):
         if key in insisted and ours[key] != taken[key]:
             raise UserError(f"{key}={ours[key]} does not fit init_from={config.init_from}, which has {taken[key]}.")
@@ -62,7 +79,10 @@ def _resolved(config: Config, data: Dataset) -> Config:
     model, count = config.model, sum(parameter_counts(config.model).values())
     # A floor: one float32 stream for each block, and the logits.
     activations = 4 * config.sequences_at_once * model.context * (model.layers * model.width + vocab)
-    if (needed := count * _BYTES_A_PARAMETER + activations) > (limit := hardware.memory_limit()):
+    weights_and_gradients = 8 * count
+    if (needed := weights_and_gradients + state_bytes(config.optim, model) + activations) > (
+        limit := hardware.memory_limit()
+    ):
         raise UserError(
             f"{count:,} parameters and {config.sequences_at_once:,} sequences at once need over "
             f"{needed / 1e9:,.1f} GB, and this device has {limit / 1e9:,.1f} GB. Choose a smaller model or micro_batch."
@@ -79,7 +99,9 @@ def _new_start(config: Config, insisted: Mapping[str, Any]) -> tuple[Config, Dat
     config = _with_shape_of(flat_values(source.config), config, insisted)
     data = load_dataset(config, source.tokenizer)
     config = _resolved(config, data)
-    weights = named(source.model) | {"positions": source.model.positions[: config.model.context]}
+    weights = named(source.model)
+    if "positions" in weights:
+        weights["positions"] = weights["positions"][: config.model.context]
     return config, data, initial_state(filled(GPT.abstract(config.model), weights), config)
 
 
@@ -88,7 +110,7 @@ def _resume(
 ) -> tuple[Config, Dataset, State]:
     manifest = checkpoint.manifest()
     before = flat_values(build_config(manifest.config))
-    way_out = f"Restore that, or start another run.id (init_from={config.run.id} keeps the weights)."
+    way_out = f"Restore that, or start another run.id with init_from={config.run.id}, which takes the weights alone."
     if config.init_from:
         config = _with_shape_of(before, config, insisted)
     tokenizer = tokenizer_from_spec(checkpoint.tokenizer_spec(), str(checkpoint.path))

@@ -6,8 +6,8 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
 
+import jax
 import numpy as np
 
 from stoker.record.events import Category, Outcome
@@ -16,14 +16,14 @@ from stoker.track.recorder import Recorder
 from stoker.train import hardware
 from stoker.train.allocator import HeapTrimmer
 from stoker.train.compiled import Compiled
-from stoker.train.data.batches import TrainBatches
+from stoker.train.data.batches import Batch, TrainBatches
 from stoker.train.data.dataset import eval_set
 from stoker.train.evaluation import evaluate
 from stoker.train.job import Job
 from stoker.train.progress import ProgressDisplay
 from stoker.train.saver import Saver
 from stoker.train.speed import Speedometer
-from stoker.train.step import READINGS, make_train_step, score_batch
+from stoker.train.step import Readings, make_gradient_step, make_update_step, score_batch
 from stoker.train.stop_request import StopRequest
 from stoker.train.stopwatch import Stopwatch
 
@@ -40,7 +40,7 @@ class Loop:
         self.config = config = job.config
         self.step = job.done_steps  # the last one whose result has come back
         self.skipped_in_a_row = 0
-        self.in_flight: deque[tuple[int, Any]] = deque()
+        self.in_flight: deque[tuple[int, jax.Array, Readings]] = deque()  # with the results of each half
         self.heap = HeapTrimmer()
         self.errors = ErrorTally(recorder)
         self.saver = Saver(recorder, config, job.data, job.done_steps)
@@ -51,9 +51,9 @@ class Loop:
             hardware.compute_for(config), config.model, partial(self.remark, "fallback")
         )
         leaks = config.debug.check_leaks
-        self.train_step = Compiled(
-            make_train_step(config, compute), compute, partial(self.compiling, "steps"), (0,), leaks
-        )
+        watcher = partial(self.compiling, "steps")
+        self.gradient_step = Compiled(make_gradient_step(config, compute), compute, watcher, (), leaks)
+        self.update_step = Compiled(make_update_step(config), compute, watcher, (0,), leaks)
         self.score_batch = Compiled(
             partial(score_batch, compute=compute), compute, partial(self.compiling, "eval"), (), leaks
         )
@@ -80,13 +80,31 @@ class Loop:
             return "interrupted", self.stop.signal.name
         return "finished", ""
 
+    def compile(self) -> None:
+        state, step = self.job.state, np.int32(self.step + 1)
+        with self.compiling("steps", None):
+            self.gradient_step.prepare(state.model, self.batches[self.step + 1], step)
+            self.update_step.prepare(state, state.model, np.zeros(2, np.float32), step)
+            self.gradient_step.wait()
+            self.update_step.wait()
+
+    def dispatch(self, step: int, batch: Batch, lookahead: int) -> None:
+        job, number = self.job, np.int32(step)
+        grads, scores = self.gradient_step(job.state.model, batch, number)
+        if not lookahead:  # a CPU may do the work within the call
+            scores.block_until_ready()
+        with self.speed.optimizing():
+            job.state, readings = self.update_step(job.state, grads, scores, number)
+        self.in_flight.append((step, scores, readings))
+
     def train(self) -> None:
         config, job, lookahead = self.config, self.job, hardware.steps_ahead()
+        if job.done_steps < config.steps:
+            self.compile()
         for step in range(job.done_steps + 1, config.steps + 1):
             batch = self.batches[step]
             self.charge_unless_hidden("data")
-            job.state, readings = self.train_step(job.state, batch, np.int32(step))
-            self.in_flight.append((step, readings))
+            self.dispatch(step, batch, lookahead)
             self.collect(leave=lookahead)
             last, stopping = step == config.steps, bool(self.stop)
             evaluating, saving = _due(step, config.eval.every) or last, _due(step, config.checkpoint.every)
@@ -105,14 +123,16 @@ class Loop:
 
     def charge_unless_hidden(self, category: Category) -> None:
         """Work on the host costs nothing while the device is busy with a step."""
-        busy = self.in_flight and not self.in_flight[-1][1].is_ready()
+        busy = self.in_flight and not self.in_flight[-1][2].is_ready()
         self.watch.charge("steps" if busy else category)
 
     def collect(self, leave: int) -> None:
         """Wait for the device to finish all but `leave` steps, and log them."""
         while len(self.in_flight) > leave:
-            self.step, result = self.in_flight.popleft()
-            readings = dict(zip(READINGS, np.asarray(result).tolist(), strict=True))
+            self.step, scores, result = self.in_flight.popleft()
+            scores.block_until_ready()
+            with self.speed.optimizing():
+                readings = result.as_dict()
             self.watch.charge("steps")
             sound = math.isfinite(readings["train/grad_norm"]) and math.isfinite(readings["train/loss"])
             self.skipped_in_a_row = 0 if sound else self.skipped_in_a_row + 1

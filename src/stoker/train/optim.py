@@ -1,9 +1,15 @@
 """The optimizer and its learning-rate schedule."""
 
+from typing import Any
+
 import jax
 import optax
 
-from stoker.train.config import OptimConfig
+from stoker.train.config import ModelConfig, OptimConfig
+from stoker.train.models.gpt import GPT
+from stoker.train.optimizers.muon import scale_by_muon
+from stoker.train.optimizers.shampoo import scale_by_shampoo
+from stoker.train.optimizers.soap import scale_by_soap
 
 
 def schedule(config: OptimConfig, steps: int) -> optax.Schedule:
@@ -26,12 +32,44 @@ def schedule(config: OptimConfig, steps: int) -> optax.Schedule:
     return optax.join_schedules([optax.linear_schedule(0.0, peak, warmup), decay], [warmup]) if warmup else decay
 
 
+def _matrices(model: GPT) -> Any:
+    return jax.tree.map(lambda weight: weight.ndim > 1, model)
+
+
+def _inside_blocks(model: GPT) -> Any:
+    return jax.tree.map_with_path(lambda path, _: path[0].name == "blocks", model)
+
+
+def _scaling(config: OptimConfig) -> optax.GradientTransformation:
+    constants = config.beta1, config.beta2, config.eps
+    blocks: dict[str, Any] = {"block_size": config.block_size, "refresh_every": config.refresh_every}
+    match config.name:
+        case "adamw":
+            return optax.scale_by_adam(*constants)
+        case "shampoo":
+            return scale_by_shampoo(*constants, **blocks, method=config.method, root=config.root, ridge=config.ridge)
+        case "soap":
+            return scale_by_soap(*constants, **blocks)
+        case "muon":
+            return scale_by_muon(*constants, matrices=_inside_blocks)
+
+
 def direction(config: OptimConfig) -> optax.GradientTransformation:
-    """AdamW (Loshchilov and Hutter, 2019) without its rate, which the step applies. Only matrices decay."""
-    return optax.named_chain(
-        ("adam", optax.scale_by_adam(config.beta1, config.beta2, config.eps)),
-        (
-            "decay",
-            optax.add_decayed_weights(config.weight_decay, lambda model: jax.tree.map(lambda w: w.ndim > 1, model)),
-        ),
-    )
+    """The optimizer without its rate, which the step applies. Only matrices decay, apart from the gradient."""
+    stages = [
+        ("adam" if config.name == "adamw" else config.name, _scaling(config)),  # checkpoints store these names
+        ("decay", optax.add_decayed_weights(config.weight_decay, _matrices)),
+    ]
+    if config.adaptive_clip:  # Brock et al. (2021). It has no state, so it may be switched at a resume
+        stages.insert(0, ("clip", optax.masked(optax.adaptive_grad_clip(config.adaptive_clip), _matrices)))
+    return optax.named_chain(*stages)
+
+
+def state_bytes(config: OptimConfig, model: ModelConfig) -> int:
+    """Each layer adds as much as the one before, so two small models tell it for any depth."""
+
+    def of_depth(layers: int) -> int:
+        state = jax.eval_shape(direction(config).init, GPT.abstract(model.model_copy(update={"layers": layers})))
+        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state))
+
+    return (one := of_depth(1)) + (model.layers - 1) * (of_depth(2) - one)

@@ -3,16 +3,29 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
-from stoker.train import optim
+from stoker.train import health, optim
 from stoker.train.config import Config
 from stoker.train.models.compute import Compute
 from stoker.train.models.gpt import GPT
 
-READINGS = ("train/loss", "train/accuracy", "train/grad_norm", "train/lr")
+
+class Readings(eqx.Module):
+    """One array, so that they leave the device in one transfer."""
+
+    values: jax.Array
+    keys: tuple[str, ...] = eqx.field(static=True)
+
+    def is_ready(self) -> bool:
+        return bool(self.values.is_ready())  # type: ignore[attr-defined]
+
+    def as_dict(self) -> dict[str, float]:
+        return dict(zip(self.keys, np.asarray(self.values).tolist(), strict=True))
 
 
 class State(NamedTuple):
@@ -21,7 +34,7 @@ class State(NamedTuple):
 
 
 def initial_state(model: GPT, config: Config) -> State:
-    return State(model, optim.direction(config.optim).init(model))
+    return State(model, jax.jit(optim.direction(config.optim).init)(model))  # one compile, and not one for each shape
 
 
 def _token_scores(logits: jax.Array, targets: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -52,24 +65,42 @@ def gradients(model: GPT, batch: jax.Array, at_once: int, compute: Compute, key:
     return jax.lax.scan(add_part, zeros, (batch.reshape(parts, at_once, -1), jax.random.split(key, parts)))[0]
 
 
-def make_train_step(
+def make_gradient_step(
     config: Config, compute: Compute
-) -> Callable[[State, jax.Array, jax.Array], tuple[State, jax.Array]]:
-    """A function from the state, a batch and the step's number to the next state and the `READINGS`."""
+) -> Callable[[GPT, jax.Array, jax.Array], tuple[GPT, jax.Array]]:
+    """The first half of a step: from the model, a batch and the step's number to `gradients`."""
+
+    def gradient_step(model: GPT, batch: jax.Array, step: jax.Array) -> tuple[GPT, jax.Array]:
+        key = jax.random.fold_in(jax.random.key(config.seed), step)
+        return gradients(model, batch, config.sequences_at_once, compute, key)
+
+    return gradient_step
+
+
+def make_update_step(config: Config) -> Callable[[State, GPT, jax.Array, jax.Array], tuple[State, Readings]]:
+    """The second half, compiled apart so that it can be timed: from what the first gave to the next state."""
     direction, schedule = optim.direction(config.optim), optim.schedule(config.optim, config.steps)
 
-    def train_step(state: State, batch: jax.Array, step: jax.Array) -> tuple[State, jax.Array]:
-        key = jax.random.fold_in(jax.random.key(config.seed), step)
-        grads, (loss, accuracy) = gradients(state.model, batch, config.sequences_at_once, compute, key)
-        norm, rate = optax.tree.norm(grads), schedule(step)
+    def update_step(state: State, grads: GPT, scores: jax.Array, step: jax.Array) -> tuple[State, Readings]:
+        (loss, accuracy), norm, rate = scores, optax.tree.norm(grads), schedule(step)
         if clip := config.optim.clip:
             grads = optax.tree.scale(clip / jnp.maximum(norm, clip), grads)
         updates, optimizer = direction.update(grads, state.optimizer, state.model)
         updated = State(optax.tree.add_scale(state.model, -rate, updates), optimizer)
-        sound = jnp.isfinite(norm) & jnp.isfinite(loss)
-        return optax.tree.where(sound, updated, state), jnp.stack([loss, accuracy, norm, rate])
+        after = optax.tree.where(jnp.isfinite(norm) & jnp.isfinite(loss), updated, state)
+        readings = {"train/loss": loss, "train/accuracy": accuracy, "train/grad_norm": norm, "train/lr": rate}
+        readings |= health.update_ratios(updates, state.model, rate) | health.root_failures(after.optimizer)
+        return after, Readings(jnp.stack(list(readings.values())), tuple(readings))
 
-    return train_step
+    return update_step
+
+
+def make_train_step(
+    config: Config, compute: Compute
+) -> Callable[[State, jax.Array, jax.Array], tuple[State, Readings]]:
+    """Both halves as one function."""
+    gradient_step, update_step = make_gradient_step(config, compute), make_update_step(config)
+    return lambda state, batch, step: update_step(state, *gradient_step(state.model, batch, step), step)
 
 
 def score_batch(model: GPT, batch: jax.Array, compute: Compute) -> jax.Array:

@@ -23,6 +23,7 @@ Tokens = NDArray[np.integer]
 class Tokenizer(Protocol):
     size: int
     separator: int | None  # stands between documents
+    end_mark: str | None  # its text, if it has one
     spec: str | None  # the content of tokenizer.json; None for bytes
 
     def encode(self, texts: Sequence[str]) -> list[Tokens]: ...
@@ -35,6 +36,7 @@ class Tokenizer(Protocol):
 class ByteTokenizer:
     size = 256
     separator: int | None = 0xFF  # never occurs in UTF-8
+    end_mark: str | None = None
     spec: str | None = None
 
     def encode(self, texts: Sequence[str]) -> list[Tokens]:
@@ -57,8 +59,10 @@ class LearnedTokenizer:
         self._inner.no_truncation()
         self.spec: str | None = spec
         self.size: int = max(self._inner.get_vocab().values(), default=0) + 1
-        marks = (self._inner.token_to_id(mark) for mark in _END_MARKS)
-        self.separator: int | None = next((mark for mark in marks if mark is not None), None)
+        self.end_mark: str | None = next(
+            (mark for mark in _END_MARKS if self._inner.token_to_id(mark) is not None), None
+        )
+        self.separator: int | None = self._inner.token_to_id(self.end_mark) if self.end_mark else None
 
     def encode(self, texts: Sequence[str]) -> list[Tokens]:
         encodings = self._inner.encode_batch_fast(texts, add_special_tokens=False)

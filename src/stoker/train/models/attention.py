@@ -17,7 +17,7 @@ _MASKED = -1e30
 
 def fused_kernel(config: ModelConfig, compute: Compute) -> Kernel:
     """The fused kernel that fits this model and hardware, if one does. Neither has dropout or float32 scores."""
-    head_width = config.width // config.heads
+    head_width = config.head_size
     if config.attention == "plain" or config.dropout or config.float32_attention or compute.precision != "bf16":
         return "plain"
     if compute.platform == "gpu" and head_width % 8 == 0 and head_width <= 128:
@@ -48,6 +48,13 @@ _softmax.defvjp(  # keeps only the result, where JAX's own keeps the exponential
 )
 
 
+def _shared_out(qkv: tuple[jax.Array, jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Under grouped-query attention, neighbouring heads of queries share one of keys and values."""
+    q, k, v = qkv
+    group = q.shape[1] // k.shape[1]
+    return qkv if group == 1 else (q, jnp.repeat(k, group, axis=1), jnp.repeat(v, group, axis=1))
+
+
 def attend(
     qkv: tuple[jax.Array, jax.Array, jax.Array],
     visible: jax.Array,
@@ -57,7 +64,7 @@ def attend(
     key: jax.Array | None = None,
 ) -> jax.Array:
     """Attention under any mask of [queries, keys]."""
-    q, k, v = qkv
+    q, k, v = _shared_out(qkv)
     scoring = replace(compute, precision="fp32") if config.float32_attention else compute
     scores = scoring.product("bhqd,bhkd->bhqk", q, k).astype(jnp.float32)
     weights = _softmax(scores * scale + jnp.where(visible, 0.0, _MASKED))
@@ -71,7 +78,7 @@ def causal(
     compute: Compute,
     key: jax.Array | None,
 ) -> jax.Array:
-    q, k, v = qkv
+    q, k, v = _shared_out(qkv)
     if compute.attention != "plain":
         return fused(compute.attention, q, k, v, scale)
     # A block of queries skips the keys after its end, which saves up to half of the work.

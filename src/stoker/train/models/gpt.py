@@ -1,4 +1,4 @@
-"""GPT-2 (Radford et al., 2019): pre-norm blocks, learned positions, and an output layer tied to the embedding."""
+"""A causal language model: an embedding, GPT-2's or Llama's pre-norm blocks, and an output layer."""
 
 import math
 from typing import Self
@@ -11,62 +11,34 @@ import numpy as np
 from stoker.train.config import ModelConfig
 from stoker.train.models import attention
 from stoker.train.models.compute import Compute
-from stoker.train.models.layers import Initializer, LayerNorm, Linear, dropout, gelu, split_key
-
-INIT_STD = 0.02
+from stoker.train.models.gpt2 import GPT2Block
+from stoker.train.models.layers import Initializer, LayerNorm, RMSNorm, dropout, split_key
+from stoker.train.models.llama import LlamaBlock, Rotation, rotation
 
 Cache = list[tuple[jax.Array, jax.Array]]  # each block's keys and values, [batch, heads, context, head width]
 
 
-class Block(eqx.Module):
-    attention_norm: LayerNorm
-    qkv: Linear
-    attention_out: Linear
-    mlp_norm: LayerNorm
-    up: Linear
-    down: Linear
-
-    @classmethod
-    def create(cls, make: Initializer, config: ModelConfig) -> Self:
-        width = config.width
-        residual_std = INIT_STD / math.sqrt(2 * config.layers)  # the stream's variance does not grow with depth
-        return cls(
-            LayerNorm.create(make, width),
-            Linear.create(make, width, 3 * width, INIT_STD),
-            Linear.create(make, width, width, residual_std),
-            LayerNorm.create(make, width),
-            Linear.create(make, width, 4 * width, INIT_STD),
-            Linear.create(make, 4 * width, width, residual_std),
-        )
-
-    def project(self, x: jax.Array, batch: int, heads: int, compute: Compute) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """[batch * length, width] to queries, keys and values of [batch, heads, length, head width]."""
-        parts = jnp.split(self.qkv(self.attention_norm(x), compute), 3, axis=-1)
-        q, k, v = (part.reshape(batch, -1, heads, x.shape[-1] // heads).swapaxes(1, 2) for part in parts)
-        return q, k, v
-
-    def finish(self, x: jax.Array, mixed: jax.Array, compute: Compute, rate: float, key: jax.Array | None) -> jax.Array:
-        """Add what attention found to the stream, and then the MLP's result."""
-        first, second = split_key(key, 2)
-        x = x + dropout(self.attention_out(mixed.swapaxes(1, 2).reshape(x.shape), compute), rate, first)
-        return x + dropout(self.down(gelu(self.up(self.mlp_norm(x), compute)), compute), rate, second)
+Block = GPT2Block | LlamaBlock
 
 
 class GPT(eqx.Module):
     tokens: jax.Array  # [vocab, width]
-    positions: jax.Array  # [context, width]
+    positions: jax.Array | None  # [context, width]; None where the blocks rotate instead
     blocks: list[Block]
-    norm: LayerNorm
+    norm: LayerNorm | RMSNorm
+    head: jax.Array | None  # [vocab, width]; None if the embedding serves
     config: ModelConfig = eqx.field(static=True)
 
     @classmethod
     def create(cls, make: Initializer, config: ModelConfig) -> Self:
         assert config.vocab is not None
+        width, std, classic = config.width, config.init_std, config.block == "gpt2"
         return cls(
-            make((config.vocab, config.width), 0.0, INIT_STD),
-            make((config.context, config.width), 0.0, INIT_STD),
-            [Block.create(make, config) for _ in range(config.layers)],
-            LayerNorm.create(make, config.width),
+            make((config.vocab, width), 0.0, std),
+            make((config.context, width), 0.0, std) if classic else None,
+            [(GPT2Block if classic else LlamaBlock).create(make, config) for _ in range(config.layers)],
+            LayerNorm.create(make, width) if classic else RMSNorm.create(make, width, config.norm_eps),
+            None if config.tie_embeddings else make((config.vocab, width), 0.0, std),
             config,
         )
 
@@ -85,10 +57,14 @@ class GPT(eqx.Module):
 
     def _scale(self, layer: int) -> float:
         depth = layer + 1 if self.config.scale_by_inverse_layer else 1
-        return 1 / (math.sqrt(self.config.width // self.config.heads) * depth)
+        return 1 / (math.sqrt(self.config.head_size) * depth)
+
+    def _embedded(self, inputs: jax.Array, places: jax.Array) -> tuple[jax.Array, Rotation | None]:
+        x = self.tokens[inputs] if self.positions is None else self.tokens[inputs] + self.positions[places]
+        return x.reshape(inputs.size, -1), rotation(self.config, places) if self.positions is None else None
 
     def _logits(self, x: jax.Array, batch: int, compute: Compute) -> jax.Array:
-        logits = compute.product("ti,vi->tv", self.norm(x), self.tokens)
+        logits = compute.product("ti,vi->tv", self.norm(x), self.tokens if self.head is None else self.head)
         return logits.astype(jnp.float32).reshape(batch, -1, len(self.tokens))
 
     def __call__(self, inputs: jax.Array, compute: Compute, key: jax.Array | None = None) -> jax.Array:
@@ -96,10 +72,12 @@ class GPT(eqx.Module):
         config, (batch, length) = self.config, inputs.shape
         embedding_key, *block_keys = split_key(key if config.dropout else None, config.layers + 1)
 
-        def run_block(block: Block, x: jax.Array, key: jax.Array | None, scale: float) -> jax.Array:
+        def run_block(
+            block: Block, x: jax.Array, key: jax.Array | None, scale: float, by: Rotation | None
+        ) -> jax.Array:
             attention_key, residual_key = split_key(key, 2)
             mixed = attention.causal(
-                block.project(x, batch, config.heads, compute), scale, config, compute, attention_key
+                block.project(x, batch, config.head_size, compute, by), scale, config, compute, attention_key
             )
             return block.finish(x, mixed, compute, config.dropout, residual_key)
 
@@ -107,14 +85,14 @@ class GPT(eqx.Module):
         run = jax.jit(
             jax.checkpoint(run_block, static_argnums=(3,)) if config.recompute else run_block, static_argnums=3
         )
-        x = (self.tokens[inputs] + self.positions[:length]).reshape(batch * length, config.width)
+        x, by = self._embedded(inputs, jnp.arange(length))
         x = dropout(x, config.dropout, embedding_key)
         for layer, (block, block_key) in enumerate(zip(self.blocks, block_keys, strict=True)):
-            x = run(block, x, block_key, self._scale(layer))
+            x = run(block, x, block_key, self._scale(layer), by)
         return self._logits(x, batch, compute)
 
     def empty_cache(self, batch: int) -> Cache:
-        shape = (batch, self.config.heads, self.config.context, self.config.width // self.config.heads)
+        shape = (batch, self.config.key_heads, self.config.context, self.config.head_size)
         return [(jnp.zeros(shape), jnp.zeros(shape)) for _ in self.blocks]
 
     def extend(self, inputs: jax.Array, start: jax.Array, cache: Cache, compute: Compute) -> tuple[jax.Array, Cache]:
@@ -122,10 +100,10 @@ class GPT(eqx.Module):
         config, (batch, length) = self.config, inputs.shape
         places = start + jnp.arange(length)
         visible = places[:, None] >= jnp.arange(config.context)
-        x = (self.tokens[inputs] + self.positions[places]).reshape(batch * length, config.width)
+        x, by = self._embedded(inputs, places)
         extended: Cache = []
         for layer, (block, (keys, values)) in enumerate(zip(self.blocks, cache, strict=True)):
-            q, k, v = block.project(x, batch, config.heads, compute)
+            q, k, v = block.project(x, batch, config.head_size, compute, by)
             keys = jax.lax.dynamic_update_slice_in_dim(keys, k.astype(keys.dtype), start, axis=2)
             values = jax.lax.dynamic_update_slice_in_dim(values, v.astype(values.dtype), start, axis=2)
             extended.append((keys, values))

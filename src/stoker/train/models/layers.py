@@ -1,6 +1,7 @@
 """The parts of a transformer other than attention. Activations are [tokens, features], the shape of one matmul."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Self
 
 import equinox as eqx
@@ -17,7 +18,7 @@ Initializer = Callable[[tuple[int, ...], float, float], Any]
 
 class Linear(eqx.Module):
     weight: jax.Array  # [inputs, outputs]
-    bias: jax.Array
+    bias: jax.Array | None
 
     @classmethod
     def create(cls, make: Initializer, inputs: int, outputs: int, std: float) -> Self:
@@ -25,7 +26,7 @@ class Linear(eqx.Module):
 
     def __call__(self, x: jax.Array, compute: Compute) -> jax.Array:
         y = compute.product("ti,io->to", x, self.weight)
-        return y + self.bias.astype(y.dtype)
+        return y if self.bias is None else y + self.bias.astype(y.dtype)
 
 
 @jax.custom_vjp
@@ -58,6 +59,36 @@ class LayerNorm(eqx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return standardize(x) * self.weight + self.bias
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(1,))
+def unit_rms(x: jax.Array, epsilon: float) -> jax.Array:
+    return _unit_rms_forward(x, epsilon)[0]
+
+
+def _unit_rms_forward(x: jax.Array, epsilon: float) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+    scale = jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + epsilon)
+    return x * scale, (x * scale, scale)
+
+
+def _unit_rms_backward(epsilon: float, kept: tuple[jax.Array, jax.Array], gradient: jax.Array) -> tuple[jax.Array]:
+    y, scale = kept
+    return (scale * (gradient - y * (gradient * y).mean(-1, keepdims=True)),)
+
+
+unit_rms.defvjp(_unit_rms_forward, _unit_rms_backward)
+
+
+class RMSNorm(eqx.Module):
+    weight: jax.Array
+    epsilon: float = eqx.field(static=True)
+
+    @classmethod
+    def create(cls, make: Initializer, width: int, epsilon: float) -> Self:
+        return cls(make((width,), 1.0, 0.0), epsilon)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return (unit_rms(x.astype(jnp.float32), self.epsilon) * self.weight).astype(x.dtype)
 
 
 @jax.checkpoint

@@ -1,32 +1,34 @@
 """How many parameters a model has, and how much arithmetic a token costs."""
 
 import math
-from typing import Any
-
-import jax
 
 from stoker.train.config import ModelConfig
 from stoker.train.models.gpt import GPT
+from stoker.train.named_arrays import named
+
+_OUTSIDE_BLOCKS = {"tokens": "token_embedding", "positions": "position_embedding", "head": "output"}
 
 
-def _count(part: Any) -> int:
-    return sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(part))
+def _component(name: str) -> str:
+    if "norm" in name:
+        return "layer_norm"
+    return _OUTSIDE_BLOCKS.get(name) or ("mlp" if name.split(".")[2] in ("gate", "up", "down") else "attention")
+
+
+def _counts(config: ModelConfig, least_axes: int = 1) -> dict[str, int]:
+    counts = dict.fromkeys(("token_embedding", "position_embedding", "attention", "mlp", "layer_norm", "output"), 0)
+    for name, leaf in named(GPT.abstract(config.model_copy(update={"layers": 1}))).items():
+        copies = config.layers if name.startswith("blocks.") else 1
+        counts[_component(name)] += copies * math.prod(leaf.shape) * (leaf.ndim >= least_axes)
+    return counts
 
 
 def parameter_counts(config: ModelConfig) -> dict[str, int]:
-    model = GPT.abstract(config.model_copy(update={"layers": 1}))
-    block, layers = model.blocks[0], config.layers
-    return {
-        "token_embedding": _count(model.tokens),
-        "position_embedding": _count(model.positions),
-        "attention": layers * _count((block.qkv, block.attention_out)),
-        "mlp": layers * _count((block.up, block.down)),
-        "layer_norm": layers * _count((block.attention_norm, block.mlp_norm)) + _count(model.norm),
-    }
+    return {name: count for name, count in _counts(config).items() if count}
 
 
 def flops_per_token(config: ModelConfig) -> int:
     """Forward and backward, as in PaLM's appendix B: 6 for each weight in a matmul, and attention without its mask."""
-    assert config.vocab is not None
-    weights = 12 * config.layers * config.width**2 + config.vocab * config.width
-    return 6 * weights + 12 * config.layers * config.width * config.context
+    matrices = _counts(config, least_axes=2)
+    weights = matrices["attention"] + matrices["mlp"] + matrices["token_embedding"]  # the last as the output layer
+    return 6 * weights + 12 * config.layers * config.heads * config.head_size * config.context

@@ -1,0 +1,48 @@
+"""GPT-2's block (Radford et al., 2019): LayerNorm, attention and a GELU MLP, all with biases."""
+
+import math
+from typing import Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+
+from stoker.train.config import ModelConfig
+from stoker.train.models.compute import Compute
+from stoker.train.models.layers import Initializer, LayerNorm, Linear, dropout, gelu, split_key
+
+
+class GPT2Block(eqx.Module):
+    attention_norm: LayerNorm
+    qkv: Linear
+    attention_out: Linear
+    mlp_norm: LayerNorm
+    up: Linear
+    down: Linear
+
+    @classmethod
+    def create(cls, make: Initializer, config: ModelConfig) -> Self:
+        width, std, hidden = config.width, config.init_std, config.mlp_size
+        residual_std = std / math.sqrt(2 * config.layers)  # the stream's variance does not grow with depth
+        return cls(
+            LayerNorm.create(make, width),
+            Linear.create(make, width, 3 * width, std),
+            Linear.create(make, width, width, residual_std),
+            LayerNorm.create(make, width),
+            Linear.create(make, width, hidden, std),
+            Linear.create(make, hidden, width, residual_std),
+        )
+
+    def project(
+        self, x: jax.Array, batch: int, head_size: int, compute: Compute, by: object
+    ) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """[batch * length, width] to queries, keys and values of [batch, heads, length, head width]."""
+        parts = jnp.split(self.qkv(self.attention_norm(x), compute), 3, axis=-1)
+        q, k, v = (part.reshape(batch, len(x) // batch, -1, head_size).swapaxes(1, 2) for part in parts)
+        return q, k, v
+
+    def finish(self, x: jax.Array, mixed: jax.Array, compute: Compute, rate: float, key: jax.Array | None) -> jax.Array:
+        """Add what attention found to the stream, and then the MLP's result."""
+        first, second = split_key(key, 2)
+        x = x + dropout(self.attention_out(mixed.swapaxes(1, 2).reshape(x.shape), compute), rate, first)
+        return x + dropout(self.down(gelu(self.up(self.mlp_norm(x), compute)), compute), rate, second)

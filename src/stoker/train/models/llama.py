@@ -1,0 +1,100 @@
+"""Llama's block (Touvron et al., 2023): RMSNorm, rotary positions, grouped-query attention and SwiGLU."""
+
+import math
+from typing import Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from stoker.train.config import ModelConfig
+from stoker.train.models.compute import Compute
+from stoker.train.models.layers import Initializer, Linear, RMSNorm, dropout, split_key
+
+Rotation = tuple[jax.Array, jax.Array]  # cosines and sines, [positions, half a head's width]
+_SLOW_TURNS, _FAST_TURNS = 1, 4  # Llama 3.1's bounds, in turns over the original context
+
+
+def rotation(config: ModelConfig, places: jax.Array) -> Rotation:
+    """Su et al. (2021). With `rope_factor`, pairs that turn slowly are slowed further, as in Llama 3.1."""
+    frequencies = config.rope_theta ** -np.arange(0, 1, 2 / config.head_size)[: config.head_size // 2]
+    turns = frequencies * config.rope_context / (2 * math.pi)
+    kept = np.clip((turns - _SLOW_TURNS) / (_FAST_TURNS - _SLOW_TURNS), 0, 1)
+    angles = places[:, None] * (frequencies * (kept + (1 - kept) / config.rope_factor)).astype(np.float32)
+    # Without the barrier, XLA works the sines out again for every head and sequence.
+    tables: Rotation = jax.lax.optimization_barrier((jnp.cos(angles), jnp.sin(angles)))
+    return tables
+
+
+def _rotated(x: jax.Array, by: Rotation) -> jax.Array:
+    (first, second), (cos, sin) = jnp.split(x, 2, axis=-1), by
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)
+
+
+@jax.checkpoint
+def swiglu(gate: jax.Array, up: jax.Array) -> jax.Array:
+    return jax.nn.silu(gate) * up
+
+
+class LlamaBlock(eqx.Module):
+    attention_norm: RMSNorm
+    query: Linear
+    key: Linear
+    value: Linear
+    query_norm: RMSNorm | None
+    key_norm: RMSNorm | None
+    attention_out: Linear
+    mlp_norm: RMSNorm
+    gate: Linear
+    up: Linear
+    down: Linear
+
+    @classmethod
+    def create(cls, make: Initializer, config: ModelConfig) -> Self:
+        width, std, hidden = config.width, config.init_std, config.mlp_size
+        queries, keys = config.heads * config.head_size, config.key_heads * config.head_size
+        residual_std = std / math.sqrt(2 * config.layers)
+
+        def linear(inputs: int, outputs: int, std: float = std) -> Linear:
+            return Linear(make((inputs, outputs), 0.0, std), None)
+
+        def norm(size: int) -> RMSNorm:
+            return RMSNorm.create(make, size, config.norm_eps)
+
+        return cls(
+            attention_norm=norm(width),
+            query=linear(width, queries),
+            key=linear(width, keys),
+            value=linear(width, keys),
+            query_norm=norm(config.head_size) if config.qk_norm else None,
+            key_norm=norm(config.head_size) if config.qk_norm else None,
+            attention_out=linear(queries, width, residual_std),
+            mlp_norm=norm(width),
+            gate=linear(width, hidden),
+            up=linear(width, hidden),
+            down=linear(hidden, width, residual_std),
+        )
+
+    def project(
+        self, x: jax.Array, batch: int, head_size: int, compute: Compute, by: Rotation | None
+    ) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """[batch * length, width] to queries, keys and values of [batch, heads, length, head width]."""
+        assert by is not None
+        x = self.attention_norm(x)
+        q, k, v = (
+            part(x, compute).reshape(batch, len(x) // batch, -1, head_size).swapaxes(1, 2)
+            for part in (self.query, self.key, self.value)
+        )
+        if self.query_norm is not None and self.key_norm is not None:
+            q, k = self.query_norm(q), self.key_norm(k)
+        return _rotated(q, by), _rotated(k, by), v
+
+    def finish(self, x: jax.Array, mixed: jax.Array, compute: Compute, rate: float, key: jax.Array | None) -> jax.Array:
+        """Add what attention found to the stream, and then the MLP's result."""
+        first, second = split_key(key, 2)
+        x = x + dropout(self.attention_out(mixed.swapaxes(1, 2).reshape(len(x), -1), compute), rate, first)
+        normal = self.mlp_norm(x)
+        return x + dropout(
+            self.down(swiglu(self.gate(normal, compute), self.up(normal, compute)), compute), rate, second
+        )

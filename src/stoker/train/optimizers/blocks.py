@@ -1,0 +1,177 @@
+"""Parameters as stacks of equal blocks, and back. No operation here is repeated for each block."""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+Shape = tuple[int, ...]
+Stacks = dict[str, jax.Array]  # by the blocks' shape, as in "512x128": [blocks, *that shape]
+StackedAxes = int | Callable[[Any], Any] | None
+
+
+def merged(shape: Shape, limit: int) -> Shape:
+    """Without axes of 1, and with the smallest neighbours joined while that fits a block. A matrix stays a matrix."""
+    sizes = [size for size in shape if size != 1]
+    while len(sizes) > 2:
+        product, at = min((sizes[at] * sizes[at + 1], at) for at in range(len(sizes) - 1))
+        if product > limit:
+            break
+        sizes[at : at + 2] = [product]
+    return tuple(sizes)
+
+
+@dataclass(frozen=True)
+class _Cut:
+    """`count` blocks of `size` along one axis, from `start`."""
+
+    start: int
+    count: int
+    size: int
+
+
+def _cuts(length: int, limit: int) -> list[_Cut]:
+    whole, rest = divmod(length, limit)
+    return [cut for cut in (_Cut(0, whole, limit), _Cut(whole * limit, 1, rest)) if cut.count and cut.size]
+
+
+@dataclass(frozen=True)
+class _Region:
+    """A part of a parameter in which all blocks are equal. A matrix has up to four."""
+
+    leaf: int
+    layers: int
+    cuts: tuple[_Cut, ...]
+
+    @property
+    def name(self) -> str:
+        return "x".join(str(cut.size) for cut in self.cuts)
+
+    @property
+    def count(self) -> int:
+        return self.layers * math.prod(cut.count for cut in self.cuts)
+
+    def blocks_of(self, tensor: jax.Array) -> jax.Array:
+        order = len(self.cuts)
+        part = tensor[:, *(slice(cut.start, cut.start + cut.count * cut.size) for cut in self.cuts)]
+        part = part.reshape(self.layers, *(size for cut in self.cuts for size in (cut.count, cut.size)))
+        part = part.transpose(0, *range(1, 2 * order, 2), *range(2, 2 * order + 1, 2))
+        return part.reshape(self.count, *(cut.size for cut in self.cuts))
+
+    def tensor_of(self, blocks: jax.Array) -> jax.Array:
+        order = len(self.cuts)
+        part = blocks.reshape(self.layers, *(cut.count for cut in self.cuts), *(cut.size for cut in self.cuts))
+        part = part.transpose(0, *(axis for index in range(1, order + 1) for axis in (index, index + order)))
+        return part.reshape(self.layers, *(cut.count * cut.size for cut in self.cuts))
+
+
+def _joined(parts: Sequence[jax.Array], counts: Sequence[int], axis: int = 1) -> jax.Array:
+    """`parts` fill a grid with these counts along its axes, the last fastest."""
+    if not counts:
+        return parts[0]
+    each = len(parts) // counts[0]
+    return jnp.concatenate(
+        [_joined(parts[at : at + each], counts[1:], axis + 1) for at in range(0, len(parts), each)], axis
+    )
+
+
+class Blocking:
+    """How a tree of parameters is cut. Leaves with fewer than two real axes have no blocks."""
+
+    def __init__(self, params: Any, limit: int, stacked_axes: StackedAxes = None, mask: Any = None) -> None:
+        leaves = jax.tree.leaves(params)
+        self._tree: Any = jax.tree.structure(params)
+        stacked, wanted = self._for_each(stacked_axes, params), self._for_each(True if mask is None else mask, params)
+        self._shapes: dict[int, Shape] = {}  # layers first
+        self._regions: dict[str, list[_Region]] = defaultdict(list)
+        self._limit = limit
+        for index, (leaf, axes) in enumerate(zip(leaves, stacked, strict=True)):
+            axes = int(jnp.ndim(leaf) == 3) if axes is None else axes
+            layers, shape = math.prod(jnp.shape(leaf)[:axes]), merged(jnp.shape(leaf)[axes:], limit)
+            if len(shape) > 1 and layers * math.prod(shape) and wanted[index]:
+                self._shapes[index] = (layers, *shape)
+                for region in self._regions_of(index):
+                    self._regions[region.name].append(region)
+
+    def _for_each(self, setting: Any, params: Any) -> list[Any]:
+        """From one value, a tree, or a function that gives a tree. An Equinox model is a tree that can be called."""
+        if callable(setting) and all(map(callable, jax.tree.leaves(setting))):
+            setting = setting(params)
+        same = setting is None or isinstance(setting, int)
+        return [setting] * self._tree.num_leaves if same else list(self._tree.flatten_up_to(setting))
+
+    def _regions_of(self, leaf: int) -> list[_Region]:
+        layers, *shape = self._shapes[leaf]
+        return [
+            _Region(leaf, layers, cuts) for cuts in itertools.product(*(_cuts(size, self._limit) for size in shape))
+        ]
+
+    @property
+    def shapes(self) -> dict[str, Shape]:
+        """Of the stacks."""
+        return {
+            name: (sum(region.count for region in regions), *(cut.size for cut in regions[0].cuts))
+            for name, regions in self._regions.items()
+        }
+
+    def stacks(self, tree: Any) -> Stacks:
+        leaves = self._tree.flatten_up_to(tree)
+        tensors = {index: leaves[index].astype(jnp.float32).reshape(shape) for index, shape in self._shapes.items()}
+        return {
+            name: jnp.concatenate([region.blocks_of(tensors[region.leaf]) for region in regions])
+            for name, regions in self._regions.items()
+        }
+
+    def others(self, tree: Any) -> Any:
+        """The tree with None for each leaf that has blocks."""
+        leaves = self._tree.flatten_up_to(tree)
+        return self._tree.unflatten([None if index in self._shapes else leaf for index, leaf in enumerate(leaves)])
+
+    def tree(self, stacks: Stacks, others: Any, like: Any) -> Any:
+        """Leaves that have blocks come from `stacks`, and the rest from `others`. Shapes and types are as in `like`."""
+        parts: dict[_Region, jax.Array] = {}
+        for name, regions in self._regions.items():
+            pieces = jnp.split(stacks[name], list(itertools.accumulate(region.count for region in regions[:-1])))
+            parts |= {region: region.tensor_of(piece) for region, piece in zip(regions, pieces, strict=True)}
+        leaves = self._tree.flatten_up_to(others)
+        for index, shape in self._shapes.items():
+            counts = [len(_cuts(size, self._limit)) for size in shape[1:]]
+            leaves[index] = _joined([parts[region] for region in self._regions_of(index)], counts)
+        models = self._tree.flatten_up_to(like)
+        return self._tree.unflatten(
+            [leaf.reshape(model.shape).astype(model.dtype) for leaf, model in zip(leaves, models, strict=True)]
+        )
+
+
+def _letters(stack: jax.Array, axis: int) -> tuple[str, str]:
+    """A stack's axes for `einsum`, with i and then with j at one axis of its blocks."""
+    before, after = "b" + "cdefghklmn"[:axis], "opqrstuvwx"[: stack.ndim - 2 - axis]
+    return f"{before}i{after}", f"{before}j{after}"
+
+
+def grams(stack: jax.Array) -> tuple[jax.Array, ...]:
+    """For each axis, each block's product with itself over all its other axes."""
+    specs = (",".join(_letters(stack, axis)) for axis in range(stack.ndim - 1))
+    return tuple(jnp.einsum(f"{spec}->bij", stack, stack, precision="highest") for spec in specs)
+
+
+def multiplied(stack: jax.Array, factors: Sequence[jax.Array], transposed: bool = False) -> jax.Array:
+    """Each block times its factor along each axis: L G Rᵀ for a matrix, or if `transposed`, Lᵀ G R."""
+    for axis, factor in enumerate(factors):
+        out, summed = _letters(stack, axis)
+        own = "bji" if transposed else "bij"
+        if axis:  # in this order, neither product's result needs to be transposed
+            stack = jnp.einsum(f"{summed},{own}->{out}", stack, factor, precision="highest")
+        else:
+            stack = jnp.einsum(f"{own},{summed}->{out}", factor, stack, precision="highest")
+    return stack
+
+
+def norms(stack: jax.Array) -> jax.Array:
+    """Each block's Frobenius norm, in a shape that broadcasts against the stack."""
+    return jnp.sqrt(jnp.square(stack).sum(tuple(range(1, stack.ndim)), keepdims=True))
