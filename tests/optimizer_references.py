@@ -27,7 +27,7 @@ def shampoo(gradients, refreshes, ridge, power=None):
         flat = [np.moveaxis(g, axis, 0).reshape(g.shape[axis], -1) for axis in range(order)]
         grams = [B2 * gram + (1 - B2) * rows @ rows.T for gram, rows in zip(grams, flat, strict=True)]
         if t in refreshes:
-            roots = [inverse_root(gram, power or 2 * order, ridge) for gram in grams]
+            roots = [inverse_root(gram, power or order, ridge) for gram in grams]
         step = m = B1 * m + (1 - B1) * g
         for root in roots:
             step = np.tensordot(step, root, (0, 0))

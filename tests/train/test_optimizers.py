@@ -16,6 +16,7 @@ from stoker import optim
 from stoker.common.errors import UserError
 from stoker.train.checkpoints import CheckpointFolder
 from stoker.train.config_loading import load_config
+from stoker.train.models.size import parameter_counts
 from stoker.train.optimizers import roots, shampoo
 from stoker.train.optimizers.blocks import Blocking, merged
 from stoker.train.trained import load_trained
@@ -66,7 +67,7 @@ def test_roots_match_float64(method, size, power, condition):
     assert_near(found, [reference.inverse_root(matrix / np.linalg.norm(matrix), power, 1e-6)] * len(scales), 1e-4)
 
 
-@pytest.mark.parametrize(("method", "power"), [("eigh", None), ("newton", None), ("eigh", 2)])
+@pytest.mark.parametrize(("method", "power"), [("eigh", 4), ("newton", 4), ("eigh", None)])
 def test_shampoo_matches_float64_on_ragged_blocks_stacks_tensors_and_vectors(method, power):
     shapes = {"matrix": (12, 8), "layers": (3, 5, 8), "kernel": (2, 2, 3, 7), "vector": (9,), "row": (1, 9)}
     gradients = {name: random_gradients(*shape) for name, shape in shapes.items()}
@@ -252,3 +253,16 @@ def test_a_senseless_setting_is_named(settings, message):
 
 def test_an_unknown_optimizer_gets_the_choices():
     assert "'shampoo', 'soap' or 'muon', not 'shampo'" in refusal("train", "tiny", "optim.name=shampo")
+
+
+def test_an_inherited_rate_follows_the_optimizer_and_a_given_one_stands():
+    given = (["optim.name=muon"], ["optim.name=muon", "optim.lr=0.003"], ["optim.name=adamw"])
+    assert [load_config("tiny", settings).optim.lr for settings in given] == pytest.approx(
+        [0.01125, 0.003, 0.0045], rel=0.01
+    )
+    assert load_config("fast", ["optim.name=adamw"]).optim.lr == 0.0072
+
+
+def test_fast_is_no_larger_than_tiny():
+    fast, tiny = (load_config(name, ["model.vocab=256"]).model for name in ("fast", "tiny"))
+    assert sum(parameter_counts(fast).values()) <= sum(parameter_counts(tiny).values()) and fast.context == tiny.context

@@ -12,7 +12,7 @@ from stoker.cli.shared import config_argument, json_option, need_trainer, overri
 def train(source: str, overrides: tuple[str, ...], as_json: bool) -> None:
     """Train a model. The same run.id again resumes.
 
-    The presets are tiny, small, gpt2, gpt2-medium, gpt2-large and gpt2-xl. For example:
+    The presets are tiny, fast, small, gpt2, gpt2-medium, gpt2-large and gpt2-xl. For example:
 
     stoker train tiny data.path=book.txt run.id=first
     """

@@ -104,7 +104,11 @@ LLAMA_ONLY = ("kv_heads", "head_width", "qk_norm", "norm_eps", "rope_theta", "ro
 Optimizer = Literal["adamw", "shampoo", "soap", "muon"]
 OPTIMIZERS = get_args(Optimizer)
 # Where an optimizer's defaults differ from those below, and the keys that only some optimizers read.
-OPTIMIZER_DEFAULTS: dict[str, dict[str, Any]] = {"shampoo": {}, "soap": {}, "muon": {}}
+OPTIMIZER_DEFAULTS: dict[str, dict[str, Any]] = {
+    "shampoo": {"lr": 1.8e-3, "beta1": 0.8, "beta2": 0.95},
+    "soap": {"lr": 1.6e-3, "beta1": 0.8, "beta2": 0.95},
+    "muon": {"lr": 2.5e-3},
+}
 READ_BY = {
     **dict.fromkeys(("block_size", "refresh_every"), ("shampoo", "soap")),
     **dict.fromkeys(("method", "root", "ridge"), ("shampoo",)),
@@ -126,10 +130,10 @@ class OptimConfig(Section):
     max_skipped: Count = 10
     adaptive_clip: Amount = 0.0
     block_size: Annotated[_Int, Field(ge=2)] = 512
-    refresh_every: Count = 20
+    refresh_every: Count = 10
     method: Literal["eigh", "newton"] = "eigh"
-    root: Annotated[_Int, Field(ge=1, le=16)] = 4
-    ridge: Annotated[_Float, Field(ge=1e-12, le=1)] = 1e-6
+    root: Annotated[_Int, Field(ge=1, le=16)] = 2
+    ridge: Annotated[_Float, Field(ge=1e-12, le=1)] = 1e-5
 
     @model_validator(mode="before")
     @classmethod

@@ -71,7 +71,12 @@ def _known(key: str) -> str:
 def _layered(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     """A setting that the optimizer would not read is a mistake, unless it is only inherited."""
     values = base | changes
-    name = values.get("optim.name", "adamw")
+    before, name = (str(layer.get("optim.name", "adamw")) for layer in (base, values))
+    if before != name and "optim.lr" in base.keys() - changes.keys() and {before, name} <= set(OPTIMIZERS):
+        # The rate was tuned for another optimizer, so it moves as their default rates differ.
+        rate = build_config({"optim.lr": base["optim.lr"]}).optim.lr
+        old, new = (build_config({"optim.name": one}).optim.lr for one in (before, name))
+        values["optim.lr"] = float(f"{rate * new / old:.3g}")
     for key, readers in READ_BY.items():
         if f"optim.{key}" in changes and name in OPTIMIZERS and name not in readers:
             raise UserError(f"optim.{key} has no effect on {name}. It needs optim.name={' or '.join(readers)}.")

@@ -14,7 +14,7 @@ from stoker.train.optimizers.soap import scale_by_soap
 
 def schedule(config: OptimConfig, steps: int) -> optax.Schedule:
     """The rate of each step, counted from 1: the full rate at the warm-up's last step, the final rate at `steps`."""
-    usual = min(max(steps // 20, 100), 2000, steps // 2)
+    usual = min(max(steps // 20, 100) if config.name == "adamw" else max(steps // 50, 20), 2000, steps // 2)
     warmup = min(steps, usual if config.warmup is None else config.warmup)
     rest, peak, final = max(1, steps - warmup), config.lr, config.lr * config.final_fraction
     match config.schedule:

@@ -24,7 +24,7 @@ def _refreshed(
 ) -> tuple[Factors, jax.Array]:
     roots, failures = {}, jnp.zeros((), jnp.int32)
     for name, own in grams.items():
-        found = [inverse_roots(gram, power or 2 * len(own), ridge, method) for gram in own]
+        found = [inverse_roots(gram, power or len(own), ridge, method) for gram in own]
         roots[name] = tuple(
             jnp.where(sound[:, None, None], new, kept) for (new, sound), kept in zip(found, old[name], strict=True)
         )
@@ -33,15 +33,15 @@ def _refreshed(
 
 
 def scale_by_shampoo(
-    b1: float = 0.9,
-    b2: float = 0.99,
+    b1: float = 0.8,
+    b2: float = 0.95,
     eps: float = 1e-8,
     *,
     block_size: int = 512,
-    refresh_every: int = 20,
+    refresh_every: int = 10,
     method: RootMethod = "eigh",
     root: int | None = None,
-    ridge: float = 1e-6,
+    ridge: float = 1e-5,
     stacked_axes: StackedAxes = None,
 ) -> optax.GradientTransformation:
     """Each block's momentum times the inverse roots of its averaged Gram matrices, with the norm of Adam's step.
@@ -53,7 +53,8 @@ def scale_by_shampoo(
         block_size: Longer axes are cut to this, and axes beyond two are merged up to it.
         refresh_every: Steps between new roots. A root that comes out bad is not used, and counts in `failures`.
         method: "eigh" for an eigendecomposition, or "newton" for the coupled Newton iteration.
-        root: Each factor is the inverse of this root. By default twice the block's axes, so 4 for a matrix.
+        root: Each factor is the inverse of this root. By default the number of a block's axes, so 2 for a
+            matrix, which learns faster than the papers' 4.
         ridge: Added to each Gram matrix's diagonal, as a share of its norm.
         stacked_axes: How many leading axes count separate layers: a number, or a function from the parameters to a
             tree of numbers. By default 1 for a leaf of three axes, and else 0.

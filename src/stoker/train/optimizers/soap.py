@@ -58,12 +58,12 @@ def _refreshed(state: SoapState) -> SoapState:
 
 
 def scale_by_soap(
-    b1: float = 0.9,
-    b2: float = 0.99,
+    b1: float = 0.8,
+    b2: float = 0.95,
     eps: float = 1e-8,
     *,
     block_size: int = 512,
-    refresh_every: int = 20,
+    refresh_every: int = 10,
     stacked_axes: StackedAxes = None,
 ) -> optax.GradientTransformation:
     """The first gradient only sets the bases, so matrices move from the second step on. Vectors take Adam's step.
