@@ -70,14 +70,11 @@ def main():
             runs["PyTorch, AdamW"].append(run_torch(options.text, seed, Path(folder), options.compile))
             runs["Stoker, fast"].append(run_stoker(options.text, seed, Path(folder), "fast"))
         for name, (*_, last) in runs.items():
-            print(
-                f"{name}, seed {seed}: {last['loss']:.4f} after {last['reached_s']:.1f} s; exit at {last['exited_s']:.1f} s",
-                flush=True,
-            )
+            times = f"after {last['reached_s']:.1f} s; exit at {last['exited_s']:.1f} s"
+            print(f"{name}, seed {seed}: {last['loss']:.4f} {times}", flush=True)
     for key in ("reached_s", "exited_s"):
-        print(
-            f"{key}: {mean(theirs[key] / ours[key] for theirs, ours in zip(*runs.values(), strict=True)):.2f} times sooner"
-        )
+        ratio = mean(theirs[key] / ours[key] for theirs, ours in zip(*runs.values(), strict=True))
+        print(f"{key}: {ratio:.2f} times sooner")
     if options.curves:
         options.curves.write_text(json.dumps(runs))
 

@@ -1,6 +1,6 @@
 """The peer: a lean PyTorch GPT-2 with fused attention and fused AdamW, and its whole training loop.
 
-`throughput.py` and `time_to_loss.py` start it. It needs only torch and NumPy, so it can live in an environment of its own.
+`throughput.py` and `time_to_loss.py` start it. It needs only torch and NumPy, so it can have its own environment.
 """
 
 import argparse

@@ -1,5 +1,6 @@
 """Runs and checkpoints that earlier releases stored. The samples in `stored/` never change."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -31,6 +32,18 @@ def test_a_checkpoint_of_format_1_resumes_with_its_optimizer(store):
     shutil.copytree(SAMPLE, store.root / "default/format-1")
     _, report = train_here(SAMPLE / "text.txt", *SETTINGS, "steps=7")
     assert report.series["train/loss"].values[4:].tolist() == pytest.approx([5.457628, 5.425467, 5.400147], abs=1e-5)
+
+
+@pytest.mark.parametrize(("name", "loss"), [("shampoo", 5.532538), ("soap", 5.455189), ("muon", 5.369704)])
+def test_a_llama_checkpoint_of_format_1_resumes_with_each_optimizer(store, name, loss):
+    stored = ROOT / "tests/stored/format-1-optimizers" / name
+    shutil.copytree(stored, store.root / "default/format-1/checkpoints/step-00000002")
+    settings = json.loads((stored / "checkpoint.json").read_text())["config"]
+    own = [f"{key}={settings[key]}" for key in ("model.block", "model.qk_norm", "optim.name", "optim.lr")]
+    blocks = ["optim.block_size=4"] * (name != "muon")
+    _, report = train_here(SAMPLE / "text.txt", *SETTINGS, *own, *blocks, "steps=4")
+    assert report.series["train/loss"].steps.tolist() == [3, 4]
+    assert report.series["train/loss"].values[-1] == pytest.approx(loss, abs=1e-4)
 
 
 def test_a_tracked_run_and_an_artifact_of_format_1_open_whole(monkeypatch):
