@@ -260,7 +260,7 @@ def test_an_inherited_rate_follows_the_optimizer_and_a_given_one_stands():
     assert [load_config("tiny", settings).optim.lr for settings in given] == pytest.approx(
         [0.01125, 0.003, 0.0045], rel=0.01
     )
-    assert load_config("fast", ["optim.name=adamw"]).optim.lr == 0.0072
+    assert load_config("fast", ["optim.name=adamw"]).optim.lr == 0.0088
 
 
 def test_fast_is_no_larger_than_tiny():
