@@ -41,8 +41,12 @@ class Compiled:
         with jax.checking_leaks() if self._check_leaks else nullcontext():
             return self._jitted.lower(*arguments)
 
+    def _compile(self, arguments: Any, change: str | None) -> None:
+        with self._watcher(change):
+            self._executable = self._lowered(arguments).compile()
+
     def prepare(self, *arguments: Any) -> None:
-        """Traces now, and compiles on another thread, so that the next function can be traced meanwhile."""
+        """Traces now, and compiles on another thread while the next function is traced. Then call `wait`."""
         self._compiling = (thread := ThreadPoolExecutor(1, "stoker-compile")).submit(self._lowered(arguments).compile)
         thread.shutdown(wait=False)
 
@@ -52,8 +56,7 @@ class Compiled:
 
     def __call__(self, *arguments: Any) -> Any:
         if self._executable is None:
-            with self._watcher(None):
-                self._executable = self._compiling.result() if self._compiling else self._lowered(arguments).compile()
+            self._compile(arguments, None)
         try:
             return self._executable(*arguments)
         except TypeError:  # an executable refuses arguments of another shape or type
@@ -61,6 +64,5 @@ class Compiled:
             name = next((name for name in old | new if old.get(name) != new.get(name)), None)
             if name is None:
                 raise
-        with self._watcher(f"{name} changed from {old.get(name)} to {new.get(name)}"):
-            self._executable = self._lowered(arguments).compile()
+        self._compile(arguments, f"{name} changed from {old.get(name)} to {new.get(name)}")
         return self._executable(*arguments)

@@ -55,8 +55,7 @@ class CacheFolder:
         for slot in itertools.count():
             self.path = _root() / f"{_digest(f'{LAYOUT} {__version__} {identity}')}-{slot}"
             self.path.mkdir(exist_ok=True)
-            if (held := _lock(self.path)) is not None:
-                self._held = held
+            if _lock(self.path) is not None:  # held until the process ends
                 break
         os.utime(self.path)
 
@@ -68,6 +67,3 @@ class CacheFolder:
             if folder.is_dir() and time.time() - folder.stat().st_mtime > _UNUSED_S and (held := _lock(folder)):
                 shutil.rmtree(folder, ignore_errors=True)
                 os.close(held)
-
-    def close(self) -> None:
-        os.close(self._held)

@@ -41,14 +41,9 @@ class Verdict(msgspec.Struct):
 
 def _cells(values: dict[str, Any]) -> dict[str, Any]:
     def cell(value: Any) -> Any:
-        text = (
-            value
-            if isinstance(value, str)
-            else msgspec.json.encode(value).decode()
-            if isinstance(value, list | dict)
-            else None
-        )
-        return value if text is None else text if len(text) <= MAX_CELL_CHARS else f"{text[:MAX_CELL_CHARS]}…"
+        if isinstance(value, list | dict):
+            value = msgspec.json.encode(value).decode()
+        return f"{value[:MAX_CELL_CHARS]}…" if isinstance(value, str) and len(value) > MAX_CELL_CHARS else value
 
     return {key: cell(value) for key, value in list(strict(flattened(values)).items())[:MAX_CELLS]}
 
@@ -133,21 +128,21 @@ def put_digest(cache: Cache, history: History, state: str) -> dict[str, Any]:
     ranks = {track.rank for found in by_key.values() for track in found} - {NO_RANK}
     ranks |= {rank for attempt in history.attempts for rank in attempt.lives if not history.from_log}
     ranks |= {line.rank for line in history.lines if line.rank is not None}
-    media = _media_keys(cache)
+    media, sources = _media_keys(cache), list(map(printable, history.sources))
     details = {
         "metrics": list(own),
         "system": [key for key in by_key if key not in own],
         "media": {key: kind for key, (kind, _) in media.items()},
         "marks": [mark | {"x": axes.moment(mark["step"], mark["time"])} for mark in (verdict.marks if verdict else [])],
         "ranks": sorted(ranks),
-        "sources": list(map(printable, history.sources)),
+        "sources": sources,
         "environment": strict(history.facts.get("environment", {})),
         "skipped": list(map(printable, history.skipped)),
     }
     cache.put("details", details)
     cache.put("axes", axes)
     progress = losses["train_loss"] or max(counts, key=counts.__getitem__, default=None)
-    cache.put("context", Context(list(map(printable, history.sources)), history.from_log, progress, losses))
+    cache.put("context", Context(sources, history.from_log, progress, losses))
 
     times = [time for attempt in history.attempts for time in (attempt.start, attempt.end) if time is not None]
     total = (verdict.total_s if verdict else None) if history.from_log else max(times) - min(times) if times else None

@@ -52,11 +52,17 @@ def _closest(distances: Floats) -> tuple[float, int]:
 
 def _lines_before(places: "np.ndarray", where: int) -> Floats:
     """How far before a place each of these lies, in its file."""
-    return np.where((source_of(places) == where >> 50) & (places <= where | MAX_PIECE), np.abs(where - places), np.inf)
+    return np.where(
+        (source_of(places) == source_and_line(where)[0]) & (places <= where | MAX_PIECE), np.abs(where - places), np.inf
+    )
 
 
 def _least_before(least: int, most: int, where: int) -> float:
-    return math.inf if least > where | MAX_PIECE or most >> 50 < where >> 50 else max(0, (where & ~MAX_PIECE) - most)
+    return (
+        math.inf
+        if least > where | MAX_PIECE or source_and_line(most)[0] < source_and_line(where)[0]
+        else max(0, (where & ~MAX_PIECE) - most)
+    )
 
 
 def _line_at_place(cache: Cache, where: int) -> int | None:
