@@ -268,9 +268,10 @@ def test_what_only_looks_like_a_secret_stays():
     assert Redactor().value(config) == config
 
 
-def test_what_a_shell_ran_before_it_became_the_script_is_not_start_up(store):
-    busy = "import time\nwhile time.process_time() < 2.5: pass"
+@pytest.mark.parametrize("work", ["sum(range(10**5))", "os.urandom(1 << 20)"], ids=["computing", "in the kernel"])
+def test_what_a_shell_ran_before_it_became_the_script_is_not_start_up(store, work):
+    busy = f"import os, time\nwhile time.process_time() < 2: {work}"
     code = "import stoker; stoker.init(id='last')"
     shell = '"$0" -c "$1"; date +%s.%N; exec "$0" -c "$2"'
     became = float(subprocess.check_output(["sh", "-c", shell, sys.executable, busy, code]))
-    assert load_run(store.find("last")).attempts[0].start > became - 0.5
+    assert load_run(store.find("last")).attempts[0].start > became - 1

@@ -30,7 +30,8 @@ def warn(message: str) -> None:
 
 def start_event(command: Sequence[str], first_in_process: bool = True, job: str = "", launch: str = "") -> Start:
     now, began = time.time(), process_start_time(os.getpid()) if first_in_process else None
-    if began and os.times().children_user > _SHELL_WORK_S:
+    used = os.times()
+    if began and used.children_user + used.children_system > _SHELL_WORK_S:
         # A shell that replaces itself with its last command hands down its age, and the commands it ran before.
         began = max(began, _LATEST_START)
     began = began if began and now - began < _MAX_STARTUP_S else now
