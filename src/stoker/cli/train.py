@@ -1,15 +1,67 @@
+import os
+import signal
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import TYPE_CHECKING
 
 import click
 
 from stoker.cli.shared import config_argument, json_option, need_trainer, overrides_argument
+from stoker.common.safetext import printable
+from stoker.track.membership import GAVE_UP, LauncherLine, membership
+
+if TYPE_CHECKING:
+    from stoker.record.store import RunFolder
+
+LOCAL_RESTARTS = 3
+
+
+@contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """At its descriptor: a hook may print, and so does the C++ that connects processes."""
+    original = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(original, 1)
+        os.close(original)
+
+
+def _report(run: "RunFolder", as_json: bool) -> None:
+    from stoker.cli.doctor import show_report
+    from stoker.doctor.report import diagnose
+    from stoker.doctor.signatures import is_notable
+    from stoker.record.loading import load_run
+
+    show_report(diagnose(load_run(run, is_notable)), as_json)
 
 
 @click.command()
 @config_argument
 @overrides_argument
 @json_option
-def train(source: str, overrides: tuple[str, ...], as_json: bool) -> None:
+@click.option(
+    "--processes", type=click.IntRange(1, 1 << 16), help="The job's processes. Without --rank, all start here."
+)
+@click.option("--rank", type=click.IntRange(0), help="This process's number in a job that you start on each host.")
+@click.option("--coordinator", metavar="HOST:PORT", help="Where rank 0 listens, or auto on a TPU pod.")
+@click.option(
+    "--restarts",
+    type=click.IntRange(0),
+    help=f"After a process dies or hangs. By default {LOCAL_RESTARTS} if all start here, and else 0.",
+)
+def train(
+    source: str,
+    overrides: tuple[str, ...],
+    as_json: bool,
+    processes: int | None,
+    rank: int | None,
+    coordinator: str | None,
+    restarts: int | None,
+) -> None:
     """Train a model. The same run.id again resumes.
 
     The presets are tiny, fast, small, gpt2, gpt2-medium, gpt2-large and gpt2-xl. For example:
@@ -20,22 +72,25 @@ def train(source: str, overrides: tuple[str, ...], as_json: bool) -> None:
     from stoker.train.config_loading import load_config
 
     load_config(source, overrides)  # a mistyped key is refused before JAX takes its seconds to load
+    member, line = membership(processes, rank, coordinator), LauncherLine.inherited()
+    if member is None or restarts:
+        from stoker.launch.restarting import Launcher
 
-    from contextlib import redirect_stdout
+        restarts = LOCAL_RESTARTS if restarts is None else restarts
+        count = member.size if member else processes or 1
+        ending = Launcher([source, *overrides], count, member, restarts).run(quiet_stdout=as_json)
+        if ending.run:
+            _report(ending.run, as_json)
+        sys.exit(ending.status)
+    if line:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # the launcher passes it on
 
-    from stoker.cli.doctor import show_report
-    from stoker.common.safetext import printable
-    from stoker.doctor.report import diagnose
-    from stoker.doctor.signatures import is_notable
-    from stoker.record.loading import load_run
-    from stoker.record.store import Store
-    from stoker.train.attempt import run_attempt
-    from stoker.train.job import prepare
+    from stoker.train import process
 
-    store = Store()
-    with redirect_stdout(sys.stderr if as_json else sys.stdout):  # a hook may print
-        result = run_attempt(prepare(source, overrides, store), store)
+    with _stdout_to_stderr() if as_json else nullcontext():
+        result = process.train(source, overrides, member, line)
         if result.sample:
             print(f"\nA sample from the model:\n\n{printable(result.sample).strip()}\n")
-    show_report(diagnose(load_run(result.run, is_notable)), as_json)
-    sys.exit(result.exit_status)
+    if result.reports and not line:
+        _report(result.run, as_json)
+    sys.exit(GAVE_UP if line and result.exit_status == 1 and not result.crashed else result.exit_status)

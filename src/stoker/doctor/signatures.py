@@ -142,6 +142,7 @@ SIGNATURES = (  # the first that matches counts
         "echo",
         r"(?:error|exception).{0,300}(?:connection (?:closed|reset) by peer|broken pipe|remote process exited"
         r"|nccl communicator was aborted)"
+        r"|jax distributed service detected fatal errors|tasks are unhealthy \(stopped sending heartbeats"
         r"|nccl(?:remote|system|internal)error|distbackenderror|distnetworkerror|rendezvousconnectionerror",
     ),
     Signature(

@@ -5,6 +5,7 @@ import os
 import shutil
 import socket
 import time
+from collections.abc import Collection
 from typing import Literal, NamedTuple
 
 from stoker.common.errors import UserError
@@ -87,14 +88,14 @@ def is_live(state: State) -> bool:
     return state in ("running", "hung")
 
 
-def refuse_if_running(run: RunFolder) -> int:
-    """The number of the run's last attempt, or 0."""
+def refuse_if_running(run: RunFolder, hosts_that_ask: Collection[str] = ()) -> int:
+    """The number of the run's last attempt, or 0. A host that asks too knows better whether its processes live."""
     attempts = run.attempts() if run.path.is_dir() else []
     if not attempts:
         return 0
     for rank in attempts[-1].ranks():
         state, start, *_ = rank_state(attempts[-1], rank)
-        if is_live(state) and start:
+        if is_live(state) and start and (start.host == socket.gethostname() or start.host not in hosts_that_ask):
             wait = "" if start.host == socket.gethostname() else f" If it died, wait {SILENCE_S:.0f} seconds."
             raise UserError(
                 f"Run '{run.info().id}' is already running, as process {start.pid} on {start.host}. "

@@ -3,6 +3,7 @@
 import re
 from functools import lru_cache
 
+OWN_TIME = "perf/own_work_s"  # a rank's seconds a step, without its wait for the others
 LOSS_KEY_SETTING = "info.loss_key"  # the config key under which a user's choice of training loss is kept
 
 _WORD = re.compile(r"[a-z]+?(?=loss)|loss(?:es|z)?|[a-z]+|\d+")

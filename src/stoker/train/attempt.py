@@ -1,22 +1,31 @@
 """One attempt at a job, from claiming the run to recording how it ended."""
 
+import signal
+import sys
 import traceback
+from contextlib import suppress
 from dataclasses import dataclass
 
 import jax
 
+from stoker.common.errors import UserError
 from stoker.record.events import Outcome
+from stoker.record.liveness import begin_attempt, join_attempt, refuse_if_running
 from stoker.record.store import RunFolder, Store
 from stoker.track.console import ConsoleCapture
 from stoker.track.error_tally import ErrorTally
+from stoker.track.membership import LauncherLine
 from stoker.track.monitor import Monitor
-from stoker.track.recorder import Recorder
+from stoker.track.recorder import Recorder, start_event
 from stoker.train import hardware
+from stoker.train.buckets import BucketError
 from stoker.train.checkpoints import CheckpointFolder
 from stoker.train.config import flat_values
 from stoker.train.job import Job
 from stoker.train.loop import Loop
 from stoker.train.models.size import parameter_counts
+from stoker.train.parallel.transfer import whole_model
+from stoker.train.parallel.watchdog import Watchdog
 from stoker.train.progress import ProgressDisplay
 from stoker.train.sampling import Sampler, sample_text
 from stoker.train.stop_request import StopRequest
@@ -28,65 +37,97 @@ class Result:
     run: RunFolder
     exit_status: int
     sample: str | None = None
+    crashed: bool = False  # and did not end as all processes agreed
+    reports: bool = True  # one process of a job does
+
+
+def _claim(job: Job, store: Store) -> Recorder:
+    team, run = job.team, store.open_run(job.info)
+    if team.size == 1:
+        return Recorder.alone(run)
+    with team.failing_together():
+        attempt, start = run.attempt(1 + max(team.gather(refuse_if_running(run, team.hosts)))), start_event(sys.argv)
+        if not (begin_attempt(attempt, team.rank, start) or join_attempt(attempt, team.rank, start)):
+            raise UserError(f"Run '{job.info.id}' has just been started by another job.")
+    return Recorder(run, attempt, team.rank, start)
+
+
+def _make_way(job: Job, run: RunFolder) -> None:
+    """For the checkpoints to come, where damaged ones have their names."""
+    origin, team = job.origin, job.team
+    if team.leads_disk:
+        replaced = origin is not None and origin.from_bucket and team.shares_disk
+        CheckpointFolder(run.checkpoints).clear_after(job.done_steps - replaced)
+    if team.leads and origin and job.mirror:
+        for folder in origin.damaged_in_bucket:
+            with suppress(BucketError):  # it is then kept a while longer
+                job.mirror.disown(folder)
+    team.gather()
 
 
 def _introduce(job: Job, recorder: Recorder, display: ProgressDisplay) -> None:
-    config, counts = job.config, parameter_counts(job.config.model)
+    config, counts, mesh = job.config, parameter_counts(job.config.model), job.config.mesh
     total, device = sum(counts.values()), hardware.device().device_kind
     facts = {"info.device": device, "info.jax": jax.__version__, "info.train_tokens": len(job.data.train)}
+    facts |= {"info.devices": mesh.size, "info.processes": job.team.size}
     facts |= {f"info.parameters.{name}": count for name, count in ({"total": total} | counts).items()}
     recorder.config(flat_values(config) | facts | {"info.tokens_per_step": config.tokens_per_step})
     display.say(
         f"Run {job.info.id}: {total:,} parameters in {config.precision} on {device}, "
         f"{len(job.data.train):,} training tokens, {len(job.data.held_out):,} held out."
     )
-    if jax.device_count() > 1:
-        display.say(f"Training uses one of the {jax.device_count()} devices.")
-    for kind, text in job.remarks:
+    if (present := jax.device_count()) > 1:
+        used = f"{present} devices" if mesh.size == present else f"{mesh.size} of the {present} devices"
+        display.say(f"Training uses {used}{f' in {job.team.size} processes' if job.team.size > 1 else ''}: {mesh}")
+    for kind, text in job.remarks if job.team.leads else ():
         recorder.note(kind, text, job.done_steps)
         display.say(text)
 
 
 def _closing_sample(job: Job, recorder: Recorder) -> str | None:
-    wish = job.config.sample
-    if wish.tokens:
-        with ErrorTally(recorder).catching("Sampling", job.config.steps):
-            text = sample_text(
-                job.state.model, job.data.tokenizer, wish.prompt, wish.tokens, Sampler(seed=job.config.seed)
-            )
+    wish, weights = job.config.sample, 4 * sum(parameter_counts(job.config.model).values())
+    too_large = job.config.mesh.replica_size > 1 and weights > hardware.memory_limit() // 4
+    if not wish.tokens or any(job.team.gather(too_large)):
+        return None
+    with ErrorTally(recorder).catching("Sampling", job.config.steps):
+        model = whole_model(job.placement, job.state.model)
+        if job.team.leads:
+            text = sample_text(model, job.data.tokenizer, wish.prompt, wish.tokens, Sampler(seed=job.config.seed))
             recorder.note("sample", text, job.config.steps)
             return text
     return None
 
 
-def run_attempt(job: Job, store: Store) -> Result:
+def run_attempt(job: Job, store: Store, launcher: LauncherLine | None = None) -> Result:
     outcome: Outcome
-    sample = None
-    with StopRequest() as stop:
-        recorder = Recorder.alone(run := store.open_run(job.info))
-        monitor = Monitor(recorder)
-        watch, capture = Stopwatch(recorder), ConsoleCapture(recorder.attempt.console_file(0))
+    team, sample, crashed = job.team, None, False
+    with StopRequest(hears_ctrl_c=launcher is None) as stop:
+        recorder = _claim(job, store)
+        if launcher:
+            launcher.announce(recorder.attempt.events_file(team.rank))
+        monitor = Monitor(recorder, team.leads_host)
+        watch, capture = Stopwatch(recorder), ConsoleCapture(recorder.attempt.console_file(team.rank))
         step = job.done_steps
         try:
-            CheckpointFolder(run.checkpoints).clear_after(job.done_steps)
-            with ProgressDisplay(job.config.steps, job.done_steps) as display:
+            _make_way(job, recorder.run)
+            with ProgressDisplay(job.config.steps, job.done_steps, quiet=not team.leads) as display:
                 _introduce(job, recorder, display)
-                loop = Loop(job, recorder, watch, display, stop)
+                loop = Loop(job, recorder, watch, display, stop, Watchdog(recorder, team.size > 1 or bool(launcher)))
                 try:
                     outcome, reason = loop.run()
                 finally:
                     step = loop.step
                 if outcome == "interrupted":
                     display.say(f"To resume, run the same command with run.id={job.info.id}")
-            if outcome == "finished" and not stop:
+            if not any(team.gather(bool(stop))) and outcome == "finished":
                 sample = _closing_sample(job, recorder)
                 watch.charge("eval")
         except Exception as error:  # the record must say why the run died
             traceback.print_exc()
-            outcome, reason = "failed", f"{type(error).__name__}: {error}"
+            outcome, reason, crashed = "failed", f"{type(error).__name__}: {error}", True
         capture.close()
         monitor.stop()
         watch.write(step, everything=True)
         recorder.finish(outcome, reason)
-    status = 128 + stop.signal if outcome == "interrupted" and stop.signal else int(outcome != "finished")
-    return Result(run, status, sample)
+    status = 128 + signal.Signals[reason] if outcome == "interrupted" else int(outcome != "finished")
+    return Result(recorder.run, status, sample, crashed)

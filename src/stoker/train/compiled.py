@@ -27,9 +27,10 @@ class Compiled:
         watcher: CompileWatcher = lambda change: nullcontext(),
         donate: tuple[int, ...] = (),
         check_leaks: bool = False,
+        **shardings: Any,
     ) -> None:
-        self._jitted = jax.jit(
-            function, donate_argnums=donate, compiler_options=hardware.compiler_options(compute) or None
+        self.jitted = jax.jit(
+            function, donate_argnums=donate, compiler_options=hardware.compiler_options(compute) or None, **shardings
         )
         self._watcher, self._check_leaks = watcher, check_leaks
         self._executable: Any = None
@@ -39,7 +40,7 @@ class Compiled:
     def _lowered(self, arguments: Any) -> Any:
         self._signature = _signature(arguments)
         with jax.checking_leaks() if self._check_leaks else nullcontext():
-            return self._jitted.lower(*arguments)
+            return self.jitted.lower(*arguments)
 
     def _compile(self, arguments: Any, change: str | None) -> None:
         with self._watcher(change):

@@ -1,9 +1,10 @@
 """What a training run is: every config key, its type and its default. `docs/configuration.md` explains them."""
 
+import re
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 
 def _not_a_boolean(value: Any) -> Any:
@@ -18,6 +19,12 @@ def _as_list(value: Any) -> Any:
 
 def _comma_separated(value: Any) -> Any:
     return [part.strip() for part in value.split(",") if part.strip()] if isinstance(value, str) else _as_list(value)
+
+
+def _a_bucket(url: str) -> str:
+    if not re.fullmatch(r"(gs|s3)://[\w.-]+(/[^*?#\[\]\x00-\x1f]*)?", url):
+        raise ValueError("should be gs://BUCKET/FOLDER or s3://BUCKET/FOLDER")
+    return url.rstrip("/")
 
 
 _Int = Annotated[int, BeforeValidator(_not_a_boolean), Field(lt=2**31)]
@@ -147,6 +154,31 @@ class OptimConfig(Section):
         return self
 
 
+class MeshConfig(Section):
+    data: Count | None = None
+    fsdp: Count = 1
+    tensor: Count = 1
+    cube: Count = 1
+    pipeline: Count = 1
+
+    @property
+    def replica_size(self) -> int:
+        """The devices that together hold one copy of the model."""
+        return self.fsdp * self.tensor * self.cube**3 * self.pipeline
+
+    @property
+    def size(self) -> int:
+        return (self.data or 1) * self.replica_size
+
+    @property
+    def batch_ways(self) -> int:
+        """Into how many shares a batch is cut."""
+        return (self.data or 1) * self.fsdp * self.cube**2
+
+    def __str__(self) -> str:
+        return " ".join(f"mesh.{axis}={size}" for axis, size in self if size and size > 1) or "mesh.data=1"
+
+
 class LogConfig(Section):
     every: Count = 1
     peak_tflops: Positive | None = None
@@ -162,6 +194,7 @@ class CheckpointConfig(Section):
     every: CountOrZero = 500
     keep: Count = 3
     keep_best: bool = True
+    mirror: Annotated[Name, AfterValidator(_a_bucket)] | None = None
 
 
 class SampleConfig(Section):
@@ -191,6 +224,7 @@ class Config(Section):
     data: DataConfig = DataConfig()
     model: ModelConfig = ModelConfig()
     optim: OptimConfig = OptimConfig()
+    mesh: MeshConfig = MeshConfig()
     log: LogConfig = LogConfig()
     eval: EvalConfig = EvalConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()

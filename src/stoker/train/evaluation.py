@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from stoker.train import hardware
 from stoker.train.compiled import Compiled
 from stoker.train.config import flat_values
 from stoker.train.config_loading import build_config, parse_overrides
-from stoker.train.data.batches import EvalSet
+from stoker.train.data.batches import Batch, EvalSet
 from stoker.train.data.cache import tokenized
 from stoker.train.data.dataset import eval_set, load_dataset
 from stoker.train.data.sources import find_files
@@ -32,7 +33,11 @@ _KEYS_THAT_APPLY = (
 
 
 def evaluate(
-    score: Compiled, model: GPT, data: EvalSet, at_once: int, cancelled: Callable[[], bool] = lambda: False
+    score: Callable[[GPT, Batch], Any],
+    model: GPT,
+    data: EvalSet,
+    at_once: int,
+    cancelled: Callable[[], bool] = lambda: False,
 ) -> dict[str, float]:
     """The readings, or none if it was cancelled. The last batch is padded, so one compiled shape serves all."""
     padded = np.pad(data.windows, ((0, -len(data.windows) % at_once), (0, 0)), constant_values=-1)

@@ -9,14 +9,8 @@ from stoker.train.optimizers.shampoo import ShampooState
 from stoker.train.optimizers.soap import SoapState
 
 
-def update_ratios(updates: Any, weights: Any, rate: jax.Array) -> dict[str, jax.Array]:
-    """Over all matrices together, and the least and greatest of any one. Vectors may rightly be zero."""
-    squares = [
-        jnp.stack([jnp.square(update).sum(), jnp.square(weight).sum()])
-        for update, weight in zip(jax.tree.leaves(updates), jax.tree.leaves(weights), strict=True)
-        if weight.ndim > 1
-    ]
-    moved, held = jnp.stack(squares).T
+def update_ratios(moved: jax.Array, held: jax.Array, rate: jax.Array) -> dict[str, jax.Array]:
+    """From each matrix's sums of squares: over all together, and the least and greatest of any one."""
     each = rate * jnp.sqrt(moved / jnp.maximum(held, 1e-30))
     return {
         "optim/update_ratio": rate * jnp.sqrt(moved.sum() / held.sum()),

@@ -1,8 +1,9 @@
 """What is checked and loaded before a run begins, so that a mistake costs no compile and leaves no run behind."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 
@@ -10,17 +11,22 @@ from stoker.common.errors import UserError
 from stoker.record.liveness import refuse_if_running
 from stoker.record.store import RunFolder, RunInfo, Store, new_run_id
 from stoker.train import hardware
-from stoker.train.checkpoints import Arrays, Checkpoint, CheckpointFolder
-from stoker.train.config import LLAMA_ONLY, Config, flat_values
+from stoker.train.checkpoints import Checkpoint
+from stoker.train.config import LLAMA_ONLY, Config, MeshConfig, flat_values
 from stoker.train.config_loading import build_config, config_values, parse_overrides
 from stoker.train.data.dataset import Dataset, load_dataset
 from stoker.train.data.tokenizer import tokenizer_from_spec
 from stoker.train.hooks import Hook, load_hook
+from stoker.train.mirror import Mirror
 from stoker.train.models.gpt import GPT
 from stoker.train.models.size import parameter_counts
-from stoker.train.named_arrays import filled, named
+from stoker.train.named_arrays import named
 from stoker.train.optim import state_bytes
-from stoker.train.step import State, initial_state
+from stoker.train.parallel.meshes import Division, resolved_mesh
+from stoker.train.parallel.placement import Placement, State
+from stoker.train.parallel.team import Team
+from stoker.train.parallel.transfer import Landing, new_state
+from stoker.train.resuming import Origin, Shelves, sound_for_all
 from stoker.train.trained import load_trained
 
 _SHAPE = tuple(
@@ -38,17 +44,31 @@ _SHAPE = tuple(
     )
 )
 _FIXED_FOR_A_RUN = (*_SHAPE, "model.context", "optim.name", "optim.block_size", "batch", "seed")
+_MAY_DIFFER_BY_HOST = ("data.path", "data.val_path", "init_from", "log.hooks")
 
 
 @dataclass
 class Job:
-    config: Config  # resolved: no `auto` and no open vocabulary
+    config: Config  # resolved: no `auto`, and no open vocabulary or mesh
     info: RunInfo
     data: Dataset
+    placement: Placement
     state: State
     hooks: dict[str, Hook]
-    done_steps: int = 0
-    remarks: list[tuple[str, str]] = field(default_factory=list)  # kinds and texts of notes for the record
+    team: Team
+    mirror: Mirror | None
+    origin: Origin | None  # the checkpoint that it resumes from
+    remarks: list[tuple[str, str]]  # kinds and texts of notes for the record
+
+    @property
+    def done_steps(self) -> int:
+        return self.origin.manifest.step if self.origin else 0
+
+
+class _Start(NamedTuple):
+    placement: Placement
+    data: Dataset
+    state: State
 
 
 def _changed(config: Config, changes: Mapping[str, Any]) -> Config:
@@ -70,55 +90,72 @@ def _with_shape_of(source: Mapping[str, Any], config: Config, insisted: Mapping[
     return _changed(config, taken)
 
 
-def _resolved(config: Config, data: Dataset) -> Config:
+def _mesh(config: Config) -> MeshConfig:
+    return resolved_mesh(config, jax.device_count(), use_all=jax.process_count() > 1)
+
+
+def _require_memory(config: Config) -> None:
+    """A floor: the state, its gradient, one float32 stream for each block, and the logits."""
+    model, count, mesh = config.model, sum(parameter_counts(config.model).values()), config.mesh
+    at_once, optimizer = Division.of(config).at_once, state_bytes(config.optim, model)
+    activations = 4 * at_once * model.context * (model.layers * model.width + (model.vocab or 0))
+    held = 8 * count // mesh.replica_size + optimizer // (
+        mesh.replica_size if config.optim.name == "adamw" else mesh.size
+    )
+    if (needed := held + activations // (mesh.tensor * mesh.cube)) > (limit := hardware.memory_limit()):
+        way = "; `stoker plan` shows the meshes that fit" if jax.device_count() > 1 else ""
+        raise UserError(
+            f"{count:,} parameters and {at_once:,} sequences at once need over {needed / 1e9:,.1f} GB, and this device "
+            f"has {limit / 1e9:,.1f} GB. Choose a smaller model or micro_batch{way}."
+        )
+
+
+def _require_agreement(config: Config, data: Dataset, team: Team) -> None:
+    own = {key: str(value) for key, value in flat_values(config).items() if key not in _MAY_DIFFER_BY_HOST}
+    first, *others = team.gather(own | {"the training data": data.fingerprint})
+    for rank, other in enumerate(others, 1):
+        if key := next((key for key in first if first[key] != other.get(key)), None):
+            raise UserError(
+                f"The processes of one job must agree, and {key} is {first[key]} on rank 0 and {other.get(key)} on "
+                f"rank {rank}. For separate runs, give each --processes 1."
+            )
+
+
+def _resolved(config: Config, data: Dataset, team: Team) -> Config:
     vocab = config.model.vocab or data.tokenizer.size
     if vocab < data.tokenizer.size:
         raise UserError(f"model.vocab ({vocab:,}) is smaller than the tokenizer's {data.tokenizer.size:,} tokens.")
     precision = hardware.faster_precision(config.model) if config.precision == "auto" else config.precision
-    config = _changed(config, {"model.vocab": vocab, "precision": precision})
-    model, count = config.model, sum(parameter_counts(config.model).values())
-    # A floor: one float32 stream for each block, and the logits.
-    activations = 4 * config.sequences_at_once * model.context * (model.layers * model.width + vocab)
-    weights_and_gradients = 8 * count
-    if (needed := weights_and_gradients + state_bytes(config.optim, model) + activations) > (
-        limit := hardware.memory_limit()
-    ):
-        raise UserError(
-            f"{count:,} parameters and {config.sequences_at_once:,} sequences at once need over "
-            f"{needed / 1e9:,.1f} GB, and this device has {limit / 1e9:,.1f} GB. Choose a smaller model or micro_batch."
-        )
+    config = _changed(config, {"model.vocab": vocab, "precision": precision, "mesh.data": _mesh(config).data})
+    _require_agreement(config, data, team)
+    _require_memory(config)
     return config
 
 
-def _new_start(config: Config, insisted: Mapping[str, Any]) -> tuple[Config, Dataset, State]:
-    if not config.init_from:
-        data = load_dataset(config)
-        config = _resolved(config, data)
-        return config, data, initial_state(GPT.random(config.model, config.seed), config)
-    source = load_trained(config.init_from)
-    config = _with_shape_of(flat_values(source.config), config, insisted)
-    data = load_dataset(config, source.tokenizer)
-    config = _resolved(config, data)
-    weights = named(source.model)
-    if "positions" in weights:
-        weights["positions"] = weights["positions"][: config.model.context]
-    return config, data, initial_state(filled(GPT.abstract(config.model), weights), config)
+def _new_start(config: Config, insisted: Mapping[str, Any], team: Team) -> _Start:
+    with team.one_a_host_first():
+        if source := load_trained(config.init_from, on_device=False) if config.init_from else None:
+            config = _with_shape_of(flat_values(source.config), config, insisted)
+        data = load_dataset(config, source.tokenizer if source else None)
+    config = _resolved(config, data, team)
+    weights = named(source.model).items() if source else GPT.drawn(config.model, config.seed)
+    placement = Placement(config, jax.devices())
+    return _Start(placement, data, new_state(placement, weights))
 
 
-def _resume(
-    config: Config, insisted: Mapping[str, Any], checkpoint: Checkpoint, arrays: Arrays
-) -> tuple[Config, Dataset, State]:
-    manifest = checkpoint.manifest()
+def _resume(config: Config, insisted: Mapping[str, Any], team: Team, checkpoint: Checkpoint) -> _Start:
+    manifest, spec = sound_for_all(team, lambda: (checkpoint.manifest(), checkpoint.tokenizer_spec()))
     before = flat_values(build_config(manifest.config))
     way_out = f"Restore that, or start another run.id with init_from={config.run.id}, which takes the weights alone."
     if config.init_from:
         config = _with_shape_of(before, config, insisted)
-    tokenizer = tokenizer_from_spec(checkpoint.tokenizer_spec(), str(checkpoint.path))
-    data = load_dataset(config, tokenizer if config.init_from else None)
-    same_recipe = all(flat_values(config)[key] == before[key] for key in ("data.tokenizer", "data.bpe_vocab"))
-    if same_recipe and data.tokenizer.spec != tokenizer.spec:  # retrained or updated since: the run keeps its own
-        data = load_dataset(config, tokenizer)
-    config = _resolved(config, data)
+    tokenizer = tokenizer_from_spec(spec, str(checkpoint))
+    with team.one_a_host_first():
+        data = load_dataset(config, tokenizer if config.init_from else None)
+        same_recipe = all(flat_values(config)[key] == before[key] for key in ("data.tokenizer", "data.bpe_vocab"))
+        if same_recipe and data.tokenizer.spec != tokenizer.spec:  # retrained or updated since: the run keeps its own
+            data = load_dataset(config, tokenizer)
+    config = _resolved(config, data, team)
     now = flat_values(config)
     if differences := [f"{key}={before[key]} (now {now[key]})" for key in _FIXED_FOR_A_RUN if before[key] != now[key]]:
         raise UserError(f"Run '{config.run.id}' cannot resume: it was trained with {', '.join(differences)}. {way_out}")
@@ -129,33 +166,44 @@ def _resume(
         )
     if manifest.step > config.steps:
         raise UserError(f"Run '{config.run.id}' is at step {manifest.step:,}, past steps={config.steps}.")
-    shapes = jax.eval_shape(lambda model: initial_state(model, config), GPT.abstract(config.model))
-    return config, data, filled(shapes, arrays)
+    placement = Placement(config, jax.devices())
+    landing = Landing(placement.state)
+    sound_for_all(team, lambda: checkpoint.fill(landing))
+    return _Start(placement, data, landing.arrays())
 
 
 def _changes_since(before: Config, now: Config) -> str:
     old, new = flat_values(before), flat_values(now)
+    old["mesh.data"] = old["mesh.data"] or 1
     changes = [f"{key} {old[key]} -> {new[key]}" for key in new if old[key] != new[key]]
     return f" Changed: {', '.join(changes)}." if changes else ""
 
 
-def prepare(source: str, overrides: Sequence[str], store: Store) -> Job:
+def prepare(source: str, overrides: Sequence[str], store: Store, team: Team | None = None) -> Job:
+    team = team or Team()
     config, insisted = build_config(config_values(source, overrides)), parse_overrides(overrides)
-    config = _changed(config, {"run.id": config.run.id or new_run_id()})
+    leaders_id = team.gather(config.run.id or new_run_id())[0]
+    config = _changed(config, {"run.id": config.run.id or leaders_id})
     names = config.run
     info = RunInfo(str(names.id), names.project, names.group, names.name, list(names.tags))
     run: RunFolder = store.folder(info.project, info.id)
-    refuse_if_running(run)
+    refuse_if_running(run, team.hosts)
+    if not config.init_from:  # which brings a shape of its own
+        _mesh(config)
     hooks = {name: load_hook(name) for name in config.log.hooks}
+    team.survey_disks(store.root)
+    url = config.checkpoint.mirror
+    mirror = Mirror(f"{url}/{run.path.relative_to(store.root).as_posix()}") if url else None
     remarks: list[tuple[str, str]] = []
-    found = CheckpointFolder(run.checkpoints).newest_sound(
-        "", lambda text: remarks.append(("checkpoint-damaged", text))
+    shelves = Shelves(run, mirror, team, lambda kind, text: remarks.append((kind, text)))
+    origin, start = shelves.newest(partial(_resume, config, insisted, team)) or (
+        None,
+        _new_start(config, insisted, team),
     )
-    if not found:
-        config, data, state = _new_start(config, insisted)
-        return Job(config, info, data, state, hooks)
-    config, data, state = _resume(config, insisted, *found)
-    manifest = found[0].manifest()
-    changes = _changes_since(build_config(manifest.config), config)
-    remarks.append(("resume", f"Resuming from the checkpoint of step {manifest.step}.{changes}"))
-    return Job(config, info, data, state, hooks, manifest.step, remarks)
+    if origin:
+        where = f" at {origin.where}" if origin.from_bucket else ""
+        changes = _changes_since(build_config(origin.manifest.config), start.placement.config)
+        remarks.append(("resume", f"Resuming from the checkpoint of step {origin.manifest.step}{where}.{changes}"))
+    return Job(
+        start.placement.config, info, start.data, start.placement, start.state, hooks, team, mirror, origin, remarks
+    )

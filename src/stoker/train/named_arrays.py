@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
 
 Tree = TypeVar("Tree")
 
@@ -15,8 +14,6 @@ def named(tree: Any, prefix: str = "") -> dict[str, Any]:
 
 
 def filled(like: Tree, arrays: Mapping[str, Any], prefix: str = "") -> Tree:
-    """A tree of the same form as `like`, on the device, with each leaf taken from `arrays`."""
-    tree: Tree = jax.tree.unflatten(
-        jax.tree.structure(like), [jnp.asarray(arrays[name]) for name in named(like, prefix)]
-    )
+    """A tree of the same form as `like`, with each leaf taken from `arrays`."""
+    tree: Tree = jax.tree.unflatten(jax.tree.structure(like), [arrays[name] for name in named(like, prefix)])
     return tree

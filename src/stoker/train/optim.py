@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import optax
+from jax.sharding import NamedSharding
 
 from stoker.train.config import ModelConfig, OptimConfig
 from stoker.train.models.gpt import GPT
@@ -40,9 +41,9 @@ def _inside_blocks(model: GPT) -> Any:
     return jax.tree.map_with_path(lambda path, _: path[0].name == "blocks", model)
 
 
-def _scaling(config: OptimConfig) -> optax.GradientTransformation:
+def _scaling(config: OptimConfig, spread: NamedSharding | None) -> optax.GradientTransformation:
     constants = config.beta1, config.beta2, config.eps
-    blocks: dict[str, Any] = {"block_size": config.block_size, "refresh_every": config.refresh_every}
+    blocks: dict[str, Any] = {"block_size": config.block_size, "refresh_every": config.refresh_every, "spread": spread}
     match config.name:
         case "adamw":
             return optax.scale_by_adam(*constants)
@@ -51,15 +52,13 @@ def _scaling(config: OptimConfig) -> optax.GradientTransformation:
         case "soap":
             return scale_by_soap(*constants, **blocks)
         case "muon":
-            return scale_by_muon(*constants, matrices=_inside_blocks)
+            return scale_by_muon(*constants, matrices=_inside_blocks, spread=spread)
 
 
-def direction(config: OptimConfig) -> optax.GradientTransformation:
-    """The optimizer without its rate, which the step applies. Only matrices decay, apart from the gradient."""
-    stages = [
-        ("adam" if config.name == "adamw" else config.name, _scaling(config)),  # checkpoints store these names
-        ("decay", optax.add_decayed_weights(config.weight_decay, _matrices)),
-    ]
+def direction(config: OptimConfig, spread: NamedSharding | None = None) -> optax.GradientTransformation:
+    """The optimizer without its weight decay and its rate, which the step applies."""
+    name: str = "adam" if config.name == "adamw" else config.name  # checkpoints store it
+    stages = [(name, _scaling(config, spread))]
     if config.adaptive_clip:  # Brock et al. (2021). It has no state, so it may be switched at a resume
         stages.insert(0, ("clip", optax.masked(optax.adaptive_grad_clip(config.adaptive_clip), _matrices)))
     return optax.named_chain(*stages)

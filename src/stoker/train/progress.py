@@ -15,10 +15,10 @@ _LINE_S = 5.0
 
 
 class ProgressDisplay:
-    def __init__(self, steps: int, done: int) -> None:
+    def __init__(self, steps: int, done: int, quiet: bool = False) -> None:
         self._steps = steps
-        self._console = Console(stderr=True, highlight=False, markup=False, emoji=False)
-        self._live = self._console.is_interactive
+        self._console = Console(stderr=True, highlight=False, markup=False, emoji=False, quiet=quiet)
+        self._live = self._console.is_interactive and not quiet
         columns = (MofNCompleteColumn(), BarColumn(bar_width=20), TextColumn("{task.description}", markup=False))
         self._bar = Progress(*columns, console=self._console, auto_refresh=False, transient=True, redirect_stdout=False)
         self._task = self._bar.add_task("compiling", total=steps, completed=done)

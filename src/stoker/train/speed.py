@@ -4,6 +4,9 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import jax
+
+from stoker.record.meaning import OWN_TIME
 from stoker.train import hardware
 from stoker.train.config import Config
 from stoker.train.models.size import flops_per_token
@@ -36,5 +39,7 @@ class Speedometer:
             "perf/tflops": tflops,
             "optim/share_of_step": min(1.0, self._optimizer_s / lap["steps"]),
         }
+        if jax.process_count() > 1:
+            readings[OWN_TIME] = (max(0.0, lap["steps"] - self._optimizer_s) + lap["data"] + lap["other"]) / steps
         self._optimizer_s = 0.0
-        return readings | ({"perf/mfu": tflops / self._peak} if self._peak else {})
+        return readings | ({"perf/mfu": tflops / self._config.mesh.size / self._peak} if self._peak else {})

@@ -9,7 +9,8 @@ _SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 
 
 class StopRequest:
-    def __init__(self) -> None:
+    def __init__(self, hears_ctrl_c: bool = True) -> None:
+        self._signals = [number for number in _SIGNALS if hears_ctrl_c or number != signal.SIGINT]
         self.signal: signal.Signals | None = None
         self._previous: dict[signal.Signals, Any] = {}
 
@@ -17,7 +18,7 @@ class StopRequest:
         return self.signal is not None
 
     def __enter__(self) -> Self:
-        self._previous = {number: signal.signal(number, self._receive) for number in _SIGNALS}
+        self._previous = {number: signal.signal(number, self._receive) for number in self._signals}
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -1,20 +1,32 @@
 """A model that exists already: from a run, a checkpoint's folder, or Hugging Face."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+import jax
 import numpy as np
 
 from stoker.common.errors import UserError
 from stoker.record.store import RunFolder, Store
 from stoker.track.recorder import warn
 from stoker.train import huggingface
-from stoker.train.checkpoints import MANIFEST, Arrays, Checkpoint, CheckpointFolder, Manifest, write_checkpoint
+from stoker.train.buckets import is_url
+from stoker.train.checkpoints import (
+    MANIFEST,
+    Checkpoint,
+    CheckpointFolder,
+    Manifest,
+    first_sound,
+    write_checkpoint,
+)
 from stoker.train.config import Config, flat_values
 from stoker.train.config_loading import build_config
 from stoker.train.data.tokenizer import Tokenizer, load_tokenizer, tokenizer_from_spec
+from stoker.train.mirror import Mirror, step_of
 from stoker.train.models.gpt import GPT
-from stoker.train.named_arrays import filled, named
+from stoker.train.named_arrays import named
+from stoker.train.pieces import Blanks, Piece
 
 WEIGHTS = "model."
 
@@ -31,34 +43,49 @@ class Trained:
         write_checkpoint(path, Manifest(self.step or 0, flat_values(self.config)), arrays, self.tokenizer.spec)
 
 
-def _from_checkpoint(checkpoint: Checkpoint, arrays: Arrays) -> Trained:
+def _from_checkpoint(checkpoint: Checkpoint) -> Trained:
     manifest = checkpoint.manifest()
-    config, tokenizer = (
-        build_config(manifest.config),
-        tokenizer_from_spec(checkpoint.tokenizer_spec(), str(checkpoint.path)),
-    )
-    return Trained(filled(GPT.abstract(config.model), arrays, WEIGHTS), tokenizer, config, manifest.step)
+    config, tokenizer = build_config(manifest.config), tokenizer_from_spec(checkpoint.tokenizer_spec(), str(checkpoint))
+    model = jax.tree.map(lambda shape: np.empty(shape.shape, shape.dtype), GPT.abstract(config.model))
+    checkpoint.fill(Blanks(Piece.whole(*entry) for entry in named(model, WEIGHTS).items()))
+    return Trained(model, tokenizer, config, manifest.step)
+
+
+def _chosen(owner: str, by_step: dict[int, Checkpoint], best: Callable[[], int | None], which: str) -> Trained:
+    if not by_step:
+        raise UserError(f"{owner} has no checkpoint.")
+    if which == "latest" and (found := first_sound(list(by_step.values()), _from_checkpoint, warn)):
+        return found[1]
+    step = best() if which == "best" else int(which) if which.isdecimal() else None
+    if step is None or step not in by_step:
+        raise UserError(f"{owner} has no checkpoint '{which}'. It has steps {', '.join(map(str, by_step))}.")
+    return _from_checkpoint(by_step[step])
 
 
 def _from_run(run: RunFolder, which: str) -> Trained:
     folder = CheckpointFolder(run.checkpoints)
-    if not (steps := folder.steps()):
-        raise UserError(f"Run '{run.info().id}' has no checkpoint.")
-    if which == "latest" and (found := folder.newest_sound(WEIGHTS, warn)):
-        return _from_checkpoint(*found)
-    step = folder.best_step() if which == "best" else int(which) if which.isdecimal() else None
-    if step is None or step not in steps:
-        raise UserError(
-            f"Run '{run.info().id}' has no checkpoint '{which}'. It has steps {', '.join(map(str, steps))}."
-        )
-    return _from_checkpoint(folder.at(step), folder.at(step).arrays(WEIGHTS))
+    return _chosen(
+        f"Run '{run.info().id}'", {step: folder.at(step) for step in folder.steps()}, folder.best_step, which
+    )
 
 
-def load_trained(source: str, which: str = "latest") -> Trained:
-    """`which` picks among a run's checkpoints: `latest`, `best` or a step."""
+def _from_mirror(mirror: Mirror, which: str) -> Trained:
+    folders = mirror.finished()
+
+    def best_step() -> int | None:
+        return step_of(best) if (best := mirror.best(folders)) else None
+
+    if not folders:
+        raise UserError(f"{mirror.bucket.url} has no checkpoint. A run's are at MIRROR/PROJECT/ID.")
+    return _chosen(mirror.bucket.url, {step_of(folder): mirror.at(folder) for folder in folders}, best_step, which)
+
+
+def _on_the_host(source: str, which: str) -> Trained:
+    if is_url(source):
+        return _from_mirror(Mirror(source), which)
     store, path = Store(), Path(source).expanduser()
     if (path / MANIFEST).exists():
-        return _from_checkpoint(Checkpoint(path), Checkpoint(path).arrays(WEIGHTS))
+        return _from_checkpoint(Checkpoint(path))
     # Only OWNER/NAME goes to the hub, so that a mistyped run id makes no network call.
     if store.matches(source) or RunFolder.is_run(path) or not (path.exists() or "/" in source):
         return _from_run(store.find(source), which)
@@ -66,3 +93,9 @@ def load_trained(source: str, which: str = "latest") -> Trained:
     config = Config(model=model_config, batch=4, data=Config().data.model_copy(update={"tokenizer": source}))
     tokenizer = load_tokenizer(source)
     return Trained(huggingface.read_model(source, model_config), tokenizer, config, None)
+
+
+def load_trained(source: str, which: str = "latest", on_device: bool = True) -> Trained:
+    """`which` picks among a run's checkpoints: `latest`, `best` or a step."""
+    trained = _on_the_host(source, which)
+    return replace(trained, model=jax.device_put(trained.model)) if on_device else trained

@@ -11,6 +11,7 @@ from stoker.common.units import counted, duration
 from stoker.doctor.case import Case
 from stoker.doctor.finding import Finding
 from stoker.doctor.incidents import Incident
+from stoker.doctor.rules import lost_rank
 from stoker.doctor.signatures import exception_in
 from stoker.doctor.wording import ADVICE, HAPPENED
 from stoker.record.history import source_and_line
@@ -106,6 +107,8 @@ def _finding(case: Case, final: list[Incident]) -> Finding:
         name = (exception_in(root.line.text) or "").partition(":")[0]
         alike = [one for one in alike if name in one.line.text]
     rank = _rank(root)
+    if (root.kind, root.role) == ("exception", "echo") and (silent := lost_rank.silent(case, final)):
+        return silent
     happened = (
         f"raised {error[:200].rstrip('.')}"
         if root.role == "crash" and (error := exception_in(root.line.text))
@@ -179,8 +182,13 @@ def _recent(final: list[Incident]) -> list[Incident]:
 def deaths(case: Case) -> Iterator[Finding]:
     """The last attempt's first. Earlier attempts that died alike make one warning."""
     earlier: dict[str, list[Finding]] = {}
+    for attempt, finding in (witnessed := lost_rank.witnessed(case)).items():
+        if attempt == case.last_attempt:
+            yield finding
+        else:
+            earlier.setdefault(finding.kind, []).append(finding)
     for attempt, incidents in groupby(case.incidents, lambda incident: incident.line.attempt):
-        if not (final := [incident for incident in incidents if is_final(case, incident)]):
+        if attempt in witnessed or not (final := [incident for incident in incidents if is_final(case, incident)]):
             continue
         finding = _finding(case, final := _recent(final))
         if attempt != case.last_attempt:

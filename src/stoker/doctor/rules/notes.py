@@ -51,8 +51,24 @@ def noted(case: Case) -> Iterator[Finding]:
         severity: Severity = "error" if died and last and last.reason == text else "warning"
         advice = "Free some space or lower checkpoint.keep, then resume." if kind == "disk-full" else "Check the disk."
         yield Finding(kind, severity, text, advice, [failures[-1].place], count=len(failures))
+    if failures := of_kind("mirror-failed"):
+        mirrored = max((placed.note.step or 0 for placed in of_kind("mirrored")), default=0)
+        behind = mirrored < max(placed.note.step or 0 for placed in failures)
+        state = f"The newest step that reached the bucket is {mirrored}." if mirrored else "No step reached the bucket."
+        summary = f"{failures[-1].note.text} {state}"
+        advice = (
+            "Check the bucket, then run the same command to upload." if behind else "The mirror caught up by itself."
+        )
+        yield Finding(
+            "repeated-error",
+            "warning" if behind else "info",
+            summary,
+            advice,
+            [failures[-1].place],
+            count=len(failures),
+        )
     if damaged := of_kind("checkpoint-damaged"):
-        advice = "It was set aside as damaged-*. Check the disk if this happens again."
+        advice = "It was set aside. Check the disk or the bucket if this happens again."
         yield Finding(
             "corrupt-checkpoint", "warning", damaged[0].note.text, advice, [damaged[0].place], count=len(damaged)
         )

@@ -11,6 +11,7 @@ from stoker.doctor.pauses import Pauses, find_pauses
 from stoker.doctor.throughput import rate_behind_average
 from stoker.doctor.trend import block_medians
 from stoker.record.history import NO_RANK
+from stoker.record.meaning import OWN_TIME
 
 _MIN_STALLS = 4
 _MIN_SHARE = 0.01  # of the run. A cheaper stall is not worth a remark
@@ -112,7 +113,38 @@ def slowdown(case: Case) -> Iterator[Finding]:
         )
 
 
+_STRAGGLER_ADVICE = (
+    "Check that rank's device for throttling and its share of the data. If the node is at fault, exclude it."
+)
+
+
+def _late_rank(case: Case) -> Iterator[Finding]:
+    """In a job that steps in time, all ranks' steps take equally long. Their own work does not."""
+    series, step_s = case.history.series[OWN_TIME], case.in_seconds("step_time")
+    for rows in reversed(series.by_attempt()):  # ranks may be on other hosts in each
+        times = series[rows]
+        own = {int(rank): one for rank in np.unique(times.ranks) if len(one := times[times.ranks == rank]) >= 5}
+        if len(own) < 2 or step_s is None or not len(steps := step_s[step_s.attempts == times.attempts[0]]):
+            continue
+        slowest = max(own, key=lambda rank: np.median(own[rank].values))
+        others = float(np.median([np.median(one.values) for rank, one in own.items() if rank != slowest]))
+        usual, step = float(np.median(own[slowest].values)), float(np.median(steps.values))
+        if np.quantile(own[slowest].values, 0.25) > 1.2 * others > 0 and usual - others > max(0.15 * step, 0.002):
+            summary = (
+                f"Rank {slowest} takes {usual / others:.2f} times as long for its own part of a step as the others, "
+                f"which wait {duration(usual - others)} a step for it."
+            )
+            figures = {"lost_s": (usual - others) * float(np.ptp(own[slowest].steps))}
+            yield Finding(
+                "straggler", "warning", summary, _STRAGGLER_ADVICE, [int(own[slowest].places[-1])], slowest, 1, figures
+            )
+            return
+
+
 def straggler(case: Case) -> Iterator[Finding]:
+    if OWN_TIME in case.history.series:
+        yield from _late_rank(case)
+        return
     key = case.roles["step_time"]
     if key is None or len(ranks := np.setdiff1d((times := case.history.series[key]).ranks, [NO_RANK])) < 2:
         return
@@ -127,10 +159,7 @@ def straggler(case: Case) -> Iterator[Finding]:
             f"Rank {slowest} takes {medians[slowest] / others:.2f} times as long for a step as the others, which must "
             "wait for it."
         )
-        advice = (
-            "Check that rank's device for throttling and its share of the data. If the node is at fault, exclude it."
-        )
-        yield Finding("straggler", "warning", summary, advice, [int(own[slowest].places[-1])], slowest)
+        yield Finding("straggler", "warning", summary, _STRAGGLER_ADVICE, [int(own[slowest].places[-1])], slowest)
 
 
 def input_bound(case: Case) -> Iterator[Finding]:

@@ -61,13 +61,16 @@ class TrainBatches:
         return starts
 
     def __getitem__(self, step: int) -> Batch:
-        """The batch of a step. The first step is 1."""
+        return self.rows(step, slice(None))
+
+    def rows(self, step: int, which: slice) -> Batch:
+        """Of the batch of a step, without reading the rest. The first step is 1."""
         steps_a_block = max(1, min(_BLOCK, self.windows_per_epoch) // self._batch)  # shuffling is cheaper in bulk
         block, index = divmod(step - 1, steps_a_block)
         if self._block[0] != block:
             size = steps_a_block * self._batch
             self._block = block, self._starts(block * size + np.arange(size)).reshape(steps_a_block, -1)
-        return windows(self._tokens, self._block[1][index], self._context)
+        return windows(self._tokens, self._block[1][index, which], self._context)
 
 
 @dataclass(frozen=True)

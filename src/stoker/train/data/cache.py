@@ -16,6 +16,7 @@ from rich.console import Console
 from rich.progress import DownloadColumn, Progress
 
 from stoker.common.errors import UserError
+from stoker.train.data.cache_root import cache_root
 from stoker.train.data.sources import DataFile, text_pieces
 from stoker.train.data.tokenizer import Tokenizer, Tokens, tokenizer_from_spec, train_bpe
 
@@ -39,11 +40,6 @@ class Corpus:
     tokens: Tokens
     digest: str  # of the tokens, so that moving or touching the files changes nothing
     tokenizer: Tokenizer
-
-
-def cache_root() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "stoker"
-    return Path(os.environ.get("STOKER_CACHE") or default).expanduser() / "tokens"
 
 
 def recut(pieces: Iterable[tuple[str, bool]]) -> Iterator[tuple[str, bool]]:
@@ -140,7 +136,7 @@ def tokenized(files: Sequence[DataFile], field: str, tokenizer: Tokenizer | int)
     stats = [(os.fsencode(file.path), file.from_folder, file.path.stat()) for file in files]
     stamps = [(*names, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for *names, stat in stats]
     recipe = (CACHE_FORMAT, stamps, field, tokenizer if isinstance(tokenizer, int) else tokenizer.spec)
-    folder = cache_root() / hashlib.sha256(msgspec.json.encode(recipe)).hexdigest()[:24]
+    folder = cache_root("tokens") / hashlib.sha256(msgspec.json.encode(recipe)).hexdigest()[:24]
     if corpus := _open(folder, tokenizer):
         return corpus
     try:

@@ -14,6 +14,8 @@ import msgspec
 
 from stoker.common.errors import UserError, did_you_mean, missing_extra
 from stoker.common.textfile import BrokenArchiveError, Decoder, byte_chunks
+from stoker.train.buckets import is_url
+from stoker.train.data.downloads import downloaded
 
 MAX_RECORD_CHARS = 64 << 20
 
@@ -34,9 +36,21 @@ def _walk(folder: Path) -> Iterator[Path]:
         yield from (file for name in sorted(names) if name[0] != "." and (file := Path(parent, name)).is_file())
 
 
+def _walking_order(name: str) -> tuple[list[str], str]:
+    """As `_walk` would give them, so that a run may move between a folder and its copy in a bucket."""
+    *folders, file = name.split("/")
+    return folders, file
+
+
 def find_files(patterns: Sequence[str], key: str) -> list[DataFile]:
     files: dict[Path, DataFile] = {}
     for pattern in patterns:
+        if is_url(pattern):
+            if not (copies := downloaded(pattern)):
+                raise UserError(f"{key}: nothing is at '{pattern}'. Check the bucket's name too.")
+            for name, copy in sorted(copies.items(), key=lambda item: _walking_order(item[0])):
+                files.setdefault(copy, DataFile(copy, from_folder=bool(name) and not glob.has_magic(pattern)))
+            continue
         named = Path(pattern).expanduser()
         matches = [named] if named.exists() else sorted(map(Path, glob.glob(str(named), recursive=True)))  # noqa: PTH207
         if not matches:

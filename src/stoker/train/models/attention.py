@@ -1,6 +1,7 @@
 """Causal attention on arrays of [batch, heads, positions, head width]: fused kernels, and plain JAX for anywhere."""
 
 from dataclasses import replace
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -80,7 +81,7 @@ def causal(
 ) -> jax.Array:
     q, k, v = _shared_out(qkv)
     if compute.attention != "plain":
-        return fused(compute.attention, q, k, v, scale)
+        return compute.layout.per_head(partial(fused, compute.attention, scale=scale), q, k, v)
     # A block of queries skips the keys after its end, which saves up to half of the work.
     length = q.shape[2]
     edges = np.linspace(0, length, min(_MAX_BLOCKS, max(1, length // _QUERY_BLOCK)) + 1).astype(int)

@@ -1,11 +1,13 @@
 """How a model does its arithmetic. Weights, sums and the residual stream are always float32."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Literal
 
 import jax
 import jax.numpy as jnp
+
+from stoker.train.models.layout import Layout
 
 Precision = Literal["fp32", "bf16"]
 Kernel = Literal["plain", "cudnn", "pallas"]
@@ -43,6 +45,7 @@ class Compute:
     platform: str = "cpu"
     attention: Kernel = "plain"
     amx: bool = False  # Intel's matrix unit
+    layout: Layout = field(default_factory=Layout)
 
     def product(self, spec: str, a: jax.Array, b: jax.Array) -> jax.Array:
         """An einsum of two arrays at this precision."""

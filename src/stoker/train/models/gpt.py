@@ -1,12 +1,15 @@
 """A causal language model: an embedding, GPT-2's or Llama's pre-norm blocks, and an output layer."""
 
 import math
-from typing import Self
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import NDArray
 
 from stoker.train.config import ModelConfig
 from stoker.train.models import attention
@@ -14,6 +17,7 @@ from stoker.train.models.compute import Compute
 from stoker.train.models.gpt2 import GPT2Block
 from stoker.train.models.layers import Initializer, LayerNorm, RMSNorm, dropout, split_key
 from stoker.train.models.llama import LlamaBlock, Rotation, rotation
+from stoker.train.named_arrays import filled, named
 
 Cache = list[tuple[jax.Array, jax.Array]]  # each block's keys and values, [batch, heads, context, head width]
 
@@ -28,6 +32,8 @@ class GPT(eqx.Module):
     norm: LayerNorm | RMSNorm
     head: jax.Array | None  # [vocab, width]; None if the embedding serves
     config: ModelConfig = eqx.field(static=True)
+
+    TABLES: ClassVar = ("tokens", "head")  # the weights with a row for each token
 
     @classmethod
     def create(cls, make: Initializer, config: ModelConfig) -> Self:
@@ -48,48 +54,61 @@ class GPT(eqx.Module):
         return cls.create(lambda shape, mean, std: jax.ShapeDtypeStruct(shape, jnp.float32), config)
 
     @classmethod
-    def random(cls, config: ModelConfig, seed: int) -> Self:
-        """New weights, drawn by NumPy: that compiles nothing, and gives the same numbers for any device."""
+    def drawn(cls, config: ModelConfig, seed: int) -> Iterator[tuple[str, NDArray[np.float32]]]:
+        """New weights by name, one at a time. NumPy compiles nothing, and gives the same numbers for any device."""
+        recipes: list[tuple[tuple[int, ...], float, float]] = []
+
+        def next_number(shape: tuple[int, ...], mean: float, std: float) -> int:
+            recipes.append((shape, mean, std))
+            return len(recipes) - 1
+
+        names = {number: name for name, number in named(cls.create(next_number, config)).items()}
         rng = np.random.default_rng(seed)
-        return cls.create(
-            lambda shape, mean, std: jnp.asarray(rng.standard_normal(shape, np.float32) * std + mean), config
-        )
+        for number, (shape, mean, std) in enumerate(recipes):
+            yield names[number], rng.standard_normal(shape, np.float32) * std + mean
 
-    def _scale(self, layer: int) -> float:
-        depth = layer + 1 if self.config.scale_by_inverse_layer else 1
-        return 1 / (math.sqrt(self.config.head_size) * depth)
+    @classmethod
+    def random(cls, config: ModelConfig, seed: int) -> Self:
+        model: Self = jax.device_put(filled(cls.abstract(config), dict(cls.drawn(config, seed))))
+        return model
 
-    def _embedded(self, inputs: jax.Array, places: jax.Array) -> tuple[jax.Array, Rotation | None]:
-        x = self.tokens[inputs] if self.positions is None else self.tokens[inputs] + self.positions[places]
+    @property
+    def _scale(self) -> float:
+        return 1 / math.sqrt(self.config.head_size)
+
+    def _queries(self, q: jax.Array, layer: Any) -> jax.Array:
+        return (q / (layer + 1)).astype(q.dtype) if self.config.scale_by_inverse_layer else q
+
+    def _embedded(self, inputs: jax.Array, places: jax.Array, compute: Compute) -> tuple[jax.Array, Rotation | None]:
+        x = compute.layout.lookup(self.tokens, inputs)
+        x = x if self.positions is None else x + self.positions[places]
         return x.reshape(inputs.size, -1), rotation(self.config, places) if self.positions is None else None
 
-    def _logits(self, x: jax.Array, batch: int, compute: Compute) -> jax.Array:
-        logits = compute.product("ti,vi->tv", self.norm(x), self.tokens if self.head is None else self.head)
-        return logits.astype(jnp.float32).reshape(batch, -1, len(self.tokens))
+    def _logits(self, x: jax.Array, compute: Compute) -> jax.Array:
+        assert self.config.vocab is not None
+        table = self.tokens if self.head is None else self.head
+        return compute.layout.logits(self.norm(x), table, self.config.vocab, compute.product)
 
-    def __call__(self, inputs: jax.Array, compute: Compute, key: jax.Array | None = None) -> jax.Array:
-        """Tokens of [batch, length] to logits of [batch, length, vocab]. A key turns dropout on."""
-        config, (batch, length) = self.config, inputs.shape
-        embedding_key, *block_keys = split_key(key if config.dropout else None, config.layers + 1)
+    def token_logits(self, inputs: jax.Array, compute: Compute, key: jax.Array | None = None) -> jax.Array:
+        """Tokens of [batch, length] to logits of [batch * length, vocab]. A key turns dropout on."""
+        config, length = self.config, inputs.shape[1]
+        keys = jax.random.split(key, config.layers + 1) if config.dropout and key is not None else None
+        x, by = self._embedded(inputs, jnp.arange(length), compute)
 
-        def run_block(
-            block: Block, x: jax.Array, key: jax.Array | None, scale: float, by: Rotation | None
-        ) -> jax.Array:
+        def run_block(block: Block, x: jax.Array, key: jax.Array | None, layer: Any, by: Rotation | None) -> jax.Array:
             attention_key, residual_key = split_key(key, 2)
-            mixed = attention.causal(
-                block.project(x, batch, config.head_size, compute, by), scale, config, compute, attention_key
-            )
+            q, k, v = block.project(x, len(x) // length, config.head_size, compute, by)
+            mixed = attention.causal((self._queries(q, layer), k, v), self._scale, config, compute, attention_key)
             return block.finish(x, mixed, compute, config.dropout, residual_key)
 
         # Under jit, blocks of one shape are traced and differentiated once instead of once each.
-        run = jax.jit(
-            jax.checkpoint(run_block, static_argnums=(3,)) if config.recompute else run_block, static_argnums=3
-        )
-        x, by = self._embedded(inputs, jnp.arange(length))
-        x = dropout(x, config.dropout, embedding_key)
-        for layer, (block, block_key) in enumerate(zip(self.blocks, block_keys, strict=True)):
-            x = run(block, x, block_key, self._scale(layer), by)
-        return self._logits(x, batch, compute)
+        run = partial(jax.jit(jax.checkpoint(run_block) if config.recompute else run_block), by=by)
+        x = x if keys is None else dropout(x, config.dropout, keys[0])
+        return self._logits(compute.layout.through(run, self.blocks, x, None if keys is None else keys[1:]), compute)
+
+    def __call__(self, inputs: jax.Array, compute: Compute, key: jax.Array | None = None) -> jax.Array:
+        """Logits of [batch, length, vocab]."""
+        return self.token_logits(inputs, compute, key).reshape(*inputs.shape, -1)
 
     def empty_cache(self, batch: int) -> Cache:
         shape = (batch, self.config.key_heads, self.config.context, self.config.head_size)
@@ -100,13 +119,13 @@ class GPT(eqx.Module):
         config, (batch, length) = self.config, inputs.shape
         places = start + jnp.arange(length)
         visible = places[:, None] >= jnp.arange(config.context)
-        x, by = self._embedded(inputs, places)
+        x, by = self._embedded(inputs, places, compute)
         extended: Cache = []
         for layer, (block, (keys, values)) in enumerate(zip(self.blocks, cache, strict=True)):
             q, k, v = block.project(x, batch, config.head_size, compute, by)
             keys = jax.lax.dynamic_update_slice_in_dim(keys, k.astype(keys.dtype), start, axis=2)
             values = jax.lax.dynamic_update_slice_in_dim(values, v.astype(values.dtype), start, axis=2)
             extended.append((keys, values))
-            mixed = attention.attend((q, keys, values), visible, self._scale(layer), config, compute)
+            mixed = attention.attend((self._queries(q, layer), keys, values), visible, self._scale, config, compute)
             x = block.finish(x, mixed, compute, 0.0, None)
-        return self._logits(x.reshape(batch, length, -1)[:, -1], batch, compute)[:, 0], extended
+        return self._logits(x.reshape(batch, length, -1)[:, -1], compute), extended

@@ -5,11 +5,10 @@ from typing import Self
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 
 from stoker.train.config import ModelConfig
 from stoker.train.models.compute import Compute
-from stoker.train.models.layers import Initializer, LayerNorm, Linear, dropout, gelu, split_key
+from stoker.train.models.layers import Initializer, LayerNorm, Linear, dropout, gelu, split_key, widened
 
 
 class GPT2Block(eqx.Module):
@@ -26,18 +25,18 @@ class GPT2Block(eqx.Module):
         residual_std = std / math.sqrt(2 * config.layers)  # the stream's variance does not grow with depth
         return cls(
             LayerNorm.create(make, width),
-            Linear.create(make, width, 3 * width, std),
-            Linear.create(make, width, width, residual_std),
+            Linear.create(make, width, width, std, parts=3),
+            Linear.create(make, width, width, residual_std, narrows=True),
             LayerNorm.create(make, width),
             Linear.create(make, width, hidden, std),
-            Linear.create(make, hidden, width, residual_std),
+            Linear.create(make, hidden, width, residual_std, narrows=True),
         )
 
     def project(
         self, x: jax.Array, batch: int, head_size: int, compute: Compute, by: object
     ) -> tuple[jax.Array, jax.Array, jax.Array]:
         """[batch * length, width] to queries, keys and values of [batch, heads, length, head width]."""
-        parts = jnp.split(self.qkv(self.attention_norm(x), compute), 3, axis=-1)
+        parts = widened(self.attention_norm(x), [self.qkv], compute)
         q, k, v = (part.reshape(batch, len(x) // batch, -1, head_size).swapaxes(1, 2) for part in parts)
         return q, k, v
 

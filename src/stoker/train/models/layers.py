@@ -1,6 +1,6 @@
 """The parts of a transformer other than attention. Activations are [tokens, features], the shape of one matmul."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Self
 
@@ -17,16 +17,33 @@ Initializer = Callable[[tuple[int, ...], float, float], Any]
 
 
 class Linear(eqx.Module):
+    """It widens the stream to heads or hidden units, or `narrows` those to the stream."""
+
     weight: jax.Array  # [inputs, outputs]
     bias: jax.Array | None
+    narrows: bool = eqx.field(static=True, default=False)
+    parts: int = eqx.field(static=True, default=1)  # layers that share the matrix, side by side
 
     @classmethod
-    def create(cls, make: Initializer, inputs: int, outputs: int, std: float) -> Self:
-        return cls(make((inputs, outputs), 0.0, std), make((outputs,), 0.0, 0.0))
+    def create(
+        cls, make: Initializer, inputs: int, outputs: int, std: float, narrows: bool = False, parts: int = 1
+    ) -> Self:
+        return cls(make((inputs, parts * outputs), 0.0, std), make((parts * outputs,), 0.0, 0.0), narrows, parts)
+
+    def biased(self, y: jax.Array) -> jax.Array:
+        return y if self.bias is None else y + self.bias.astype(y.dtype)
 
     def __call__(self, x: jax.Array, compute: Compute) -> jax.Array:
-        y = compute.product("ti,io->to", x, self.weight)
-        return y if self.bias is None else y + self.bias.astype(y.dtype)
+        if self.narrows:
+            return self.biased(compute.layout.narrow(x, self.weight, compute.product))
+        return widened(x, [self], compute)[0]
+
+
+def widened(x: jax.Array, layers: Sequence[Linear], compute: Compute) -> list[jax.Array]:
+    """The result of each part of each layer. Layers that read one input go together, so that it travels once."""
+    results = compute.layout.widen(x, [layer.weight for layer in layers], compute.product)
+    pairs = zip(layers, results, strict=True)
+    return [part for layer, y in pairs for part in compute.layout.parts(layer.biased(y), layer.parts)]
 
 
 @jax.custom_vjp

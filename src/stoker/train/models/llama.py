@@ -10,7 +10,7 @@ import numpy as np
 
 from stoker.train.config import ModelConfig
 from stoker.train.models.compute import Compute
-from stoker.train.models.layers import Initializer, Linear, RMSNorm, dropout, split_key
+from stoker.train.models.layers import Initializer, Linear, RMSNorm, dropout, split_key, widened
 
 Rotation = tuple[jax.Array, jax.Array]  # cosines and sines, [positions, half a head's width]
 _SLOW_TURNS, _FAST_TURNS = 1, 4  # Llama 3.1's bounds, in turns over the original context
@@ -56,8 +56,8 @@ class LlamaBlock(eqx.Module):
         queries, keys = config.heads * config.head_size, config.key_heads * config.head_size
         residual_std = std / math.sqrt(2 * config.layers)
 
-        def linear(inputs: int, outputs: int, std: float = std) -> Linear:
-            return Linear(make((inputs, outputs), 0.0, std), None)
+        def linear(inputs: int, outputs: int, narrows: bool = False) -> Linear:
+            return Linear(make((inputs, outputs), 0.0, residual_std if narrows else std), None, narrows)
 
         def norm(size: int) -> RMSNorm:
             return RMSNorm.create(make, size, config.norm_eps)
@@ -69,11 +69,11 @@ class LlamaBlock(eqx.Module):
             value=linear(width, keys),
             query_norm=norm(config.head_size) if config.qk_norm else None,
             key_norm=norm(config.head_size) if config.qk_norm else None,
-            attention_out=linear(queries, width, residual_std),
+            attention_out=linear(queries, width, narrows=True),
             mlp_norm=norm(width),
             gate=linear(width, hidden),
             up=linear(width, hidden),
-            down=linear(hidden, width, residual_std),
+            down=linear(hidden, width, narrows=True),
         )
 
     def project(
@@ -81,11 +81,8 @@ class LlamaBlock(eqx.Module):
     ) -> tuple[jax.Array, jax.Array, jax.Array]:
         """[batch * length, width] to queries, keys and values of [batch, heads, length, head width]."""
         assert by is not None
-        x = self.attention_norm(x)
-        q, k, v = (
-            part(x, compute).reshape(batch, len(x) // batch, -1, head_size).swapaxes(1, 2)
-            for part in (self.query, self.key, self.value)
-        )
+        parts = widened(self.attention_norm(x), [self.query, self.key, self.value], compute)
+        q, k, v = (part.reshape(batch, len(x) // batch, -1, head_size).swapaxes(1, 2) for part in parts)
         if self.query_norm is not None and self.key_norm is not None:
             q, k = self.query_norm(q), self.key_norm(k)
         return _rotated(q, by), _rotated(k, by), v
@@ -94,7 +91,5 @@ class LlamaBlock(eqx.Module):
         """Add what attention found to the stream, and then the MLP's result."""
         first, second = split_key(key, 2)
         x = x + dropout(self.attention_out(mixed.swapaxes(1, 2).reshape(len(x), -1), compute), rate, first)
-        normal = self.mlp_norm(x)
-        return x + dropout(
-            self.down(swiglu(self.gate(normal, compute), self.up(normal, compute)), compute), rate, second
-        )
+        hidden = swiglu(*widened(self.mlp_norm(x), [self.gate, self.up], compute))
+        return x + dropout(self.down(hidden, compute), rate, second)

@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec
 
 Shape = tuple[int, ...]
 Stacks = dict[str, jax.Array]  # by the blocks' shape, as in "512x128": [blocks, *that shape]
@@ -81,9 +82,20 @@ def _joined(parts: Sequence[jax.Array], counts: Sequence[int], axis: int = 1) ->
 
 
 class Blocking:
-    """How a tree of parameters is cut. Leaves with fewer than two real axes have no blocks."""
+    """How a tree of parameters is cut. Leaves with fewer than two real axes have no blocks.
 
-    def __init__(self, params: Any, limit: int, stacked_axes: StackedAxes = None, mask: Any = None) -> None:
+    `spread` divides each stack's blocks among devices. Blocks of zeros fill it up to a multiple of their number.
+    """
+
+    def __init__(
+        self,
+        params: Any,
+        limit: int,
+        stacked_axes: StackedAxes = None,
+        mask: Any = None,
+        spread: NamedSharding | None = None,
+    ) -> None:
+        self._spread = spread
         leaves = jax.tree.leaves(params)
         self._tree: Any = jax.tree.structure(params)
         stacked, wanted = self._for_each(stacked_axes, params), self._for_each(True if mask is None else mask, params)
@@ -115,15 +127,36 @@ class Blocking:
     def shapes(self) -> dict[str, Shape]:
         """Of the stacks."""
         return {
-            name: (sum(region.count for region in regions), *(cut.size for cut in regions[0].cuts))
+            name: (self._count(name) + self._padding(name), *(cut.size for cut in regions[0].cuts))
             for name, regions in self._regions.items()
         }
 
+    def _count(self, name: str) -> int:
+        return sum(region.count for region in self._regions[name])
+
+    def _padding(self, name: str) -> int:
+        if self._spread is None:
+            return 0
+        axes = jax.tree.leaves(tuple(self._spread.spec))
+        return -self._count(name) % math.prod(self._spread.mesh.shape[axis] for axis in axes)
+
+    def _whole(self, stack: jax.Array) -> jax.Array:
+        """On every device. XLA would otherwise cut and join shards of uneven blocks with a message for each."""
+        if self._spread is not None:
+            stack = jax.lax.with_sharding_constraint(stack, NamedSharding(self._spread.mesh, PartitionSpec()))
+        return stack
+
+    def _divided(self, name: str, stack: jax.Array) -> jax.Array:
+        if self._spread is not None:
+            stack = jnp.pad(stack, [(0, self._padding(name)), *[(0, 0)] * (stack.ndim - 1)])
+            stack = jax.lax.with_sharding_constraint(self._whole(stack), self._spread)
+        return stack
+
     def stacks(self, tree: Any) -> Stacks:
         leaves = self._tree.flatten_up_to(tree)
-        tensors = {index: leaves[index].astype(jnp.float32).reshape(shape) for index, shape in self._shapes.items()}
+        tensors = {at: self._whole(leaves[at].astype(jnp.float32)).reshape(shape) for at, shape in self._shapes.items()}
         return {
-            name: jnp.concatenate([region.blocks_of(tensors[region.leaf]) for region in regions])
+            name: self._divided(name, jnp.concatenate([part.blocks_of(tensors[part.leaf]) for part in regions]))
             for name, regions in self._regions.items()
         }
 
@@ -136,12 +169,13 @@ class Blocking:
         """Leaves that have blocks come from `stacks`, and the rest from `others`. Shapes and types are as in `like`."""
         parts: dict[_Region, jax.Array] = {}
         for name, regions in self._regions.items():
-            pieces = jnp.split(stacks[name], list(itertools.accumulate(region.count for region in regions[:-1])))
+            stack = self._whole(stacks[name])[: self._count(name)]
+            pieces = jnp.split(stack, list(itertools.accumulate(region.count for region in regions[:-1])))
             parts |= {region: region.tensor_of(piece) for region, piece in zip(regions, pieces, strict=True)}
         leaves = self._tree.flatten_up_to(others)
         for index, shape in self._shapes.items():
             counts = [len(_cuts(size, self._limit)) for size in shape[1:]]
-            leaves[index] = _joined([parts[region] for region in self._regions_of(index)], counts)
+            leaves[index] = self._whole(_joined([parts[region] for region in self._regions_of(index)], counts))
         models = self._tree.flatten_up_to(like)
         return self._tree.unflatten(
             [leaf.reshape(model.shape).astype(model.dtype) for leaf, model in zip(leaves, models, strict=True)]

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import optax
 import optax.contrib
+from jax.sharding import NamedSharding
 
 from stoker.train.optimizers import shared
 from stoker.train.optimizers.blocks import Blocking, StackedAxes
@@ -27,6 +28,7 @@ def scale_by_muon(
     *,
     matrices: Any = None,
     stacked_axes: StackedAxes = None,
+    spread: NamedSharding | None = None,
 ) -> optax.GradientTransformation:
     """Orthogonalised Nesterov momentum, scaled to the size of Adam's steps. Matrices of one shape are batched.
 
@@ -41,12 +43,12 @@ def scale_by_muon(
     )
 
     def init(params: Any) -> MuonState:
-        blocking = Blocking(params, _UNCUT, stacked_axes, matrices)
+        blocking = Blocking(params, _UNCUT, stacked_axes, matrices, spread)
         stacks = {name: jnp.zeros(shape, jnp.float32) for name, shape in blocking.shapes.items()}
         return MuonState(adam.init(shared.float32_zeros(blocking.others(params))), muon.init(stacks))
 
     def update(updates: Any, state: MuonState, params: Any = None) -> tuple[Any, MuonState]:
-        blocking, gradients = Blocking(updates, _UNCUT, stacked_axes, matrices), shared.bounded(updates)
+        blocking, gradients = Blocking(updates, _UNCUT, stacked_axes, matrices, spread), shared.bounded(updates)
         adam_steps, moments = adam.update(blocking.others(gradients), state.adam)
         orthogonal, momenta = muon.update(blocking.stacks(gradients), state.muon)
         steps = {name: stack * _ADAM_RMS * math.sqrt(max(stack.shape[1:])) for name, stack in orthogonal.items()}

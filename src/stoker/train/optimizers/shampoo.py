@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
+from jax.sharding import NamedSharding
 
 from stoker.train.optimizers import shared
 from stoker.train.optimizers.blocks import Blocking, StackedAxes, multiplied, norms
@@ -43,6 +44,7 @@ def scale_by_shampoo(
     root: int | None = None,
     ridge: float = 1e-5,
     stacked_axes: StackedAxes = None,
+    spread: NamedSharding | None = None,
 ) -> optax.GradientTransformation:
     """Each block's momentum times the inverse roots of its averaged Gram matrices, with the norm of Adam's step.
 
@@ -58,6 +60,8 @@ def scale_by_shampoo(
         ridge: Added to each Gram matrix's diagonal, as a share of its norm.
         stacked_axes: How many leading axes count separate layers: a number, or a function from the parameters to a
             tree of numbers. By default 1 for a leaf of three axes, and else 0.
+        spread: Divides the blocks, with their state and their arithmetic, among devices: for example
+            `NamedSharding(mesh, P(mesh.axis_names))`. Each stack is padded to a multiple of their number.
     """
     counts = {"block_size": block_size, "refresh_every": refresh_every, "root": 1 if root is None else root}
     shared.check_settings({"b1": b1, "b2": b2}, counts, {"eps": eps, "ridge": ridge})
@@ -65,12 +69,12 @@ def scale_by_shampoo(
     adam = optax.scale_by_adam(b1, b2, eps)
 
     def init(params: Any) -> ShampooState:
-        shapes = Blocking(params, block_size, stacked_axes).shapes
+        shapes = Blocking(params, block_size, stacked_axes, spread=spread).shapes
         start = adam.init(shared.float32_zeros(params))
         return ShampooState(start, shared.factors(shapes, 0), shared.factors(shapes, 1), jnp.zeros((), jnp.int32))
 
     def update(updates: Any, state: ShampooState, params: Any = None) -> tuple[Any, ShampooState]:
-        blocking, gradients = Blocking(updates, block_size, stacked_axes), shared.bounded(updates)
+        blocking, gradients = Blocking(updates, block_size, stacked_axes, spread=spread), shared.bounded(updates)
         adam_steps, moments = adam.update(gradients, state.adam)
         grams = shared.averaged_grams(state.grams, blocking.stacks(gradients), b2)
         roots, failures = jax.lax.cond(

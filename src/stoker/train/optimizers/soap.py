@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
+from jax.sharding import NamedSharding
 
 from stoker.train.optimizers import shared
 from stoker.train.optimizers.blocks import Blocking, StackedAxes, Stacks, multiplied
@@ -65,6 +66,7 @@ def scale_by_soap(
     block_size: int = 512,
     refresh_every: int = 10,
     stacked_axes: StackedAxes = None,
+    spread: NamedSharding | None = None,
 ) -> optax.GradientTransformation:
     """The first gradient only sets the bases, so matrices move from the second step on. Vectors take Adam's step.
 
@@ -77,14 +79,14 @@ def scale_by_soap(
     adam = optax.scale_by_adam(b1, b2, eps)
 
     def init(params: Any) -> SoapState:
-        shapes = (blocking := Blocking(params, block_size, stacked_axes)).shapes
+        shapes = (blocking := Blocking(params, block_size, stacked_axes, spread=spread)).shapes
         mu, nu = ({name: jnp.zeros(shape, jnp.float32) for name, shape in shapes.items()} for _ in range(2))
         count, failures = (jnp.zeros((), jnp.int32) for _ in range(2))
         start = adam.init(shared.float32_zeros(blocking.others(params)))
         return SoapState(count, start, mu, nu, shared.factors(shapes, 0), shared.factors(shapes, 1), failures)
 
     def update(updates: Any, state: SoapState, params: Any = None) -> tuple[Any, SoapState]:
-        blocking, gradients = Blocking(updates, block_size, stacked_axes), shared.bounded(updates)
+        blocking, gradients = Blocking(updates, block_size, stacked_axes, spread=spread), shared.bounded(updates)
         adam_steps, moments = adam.update(blocking.others(gradients), state.adam)
         stacks, has_bases = blocking.stacks(gradients), state.count > 0
         rotated = {

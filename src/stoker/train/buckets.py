@@ -1,0 +1,131 @@
+"""Objects in Google Cloud Storage or S3, through fsspec, with each kind of failure named."""
+
+import importlib.util
+import logging
+import re
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from multiprocessing.pool import ThreadPool
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from stoker.common.errors import UserError, missing_extra
+
+PARALLEL_TRANSFERS = 8
+_CLIENTS = {"gs": ("gcsfs", "gcs"), "s3": ("s3fs", "s3")}  # the module, and the extra that brings it
+_ANSWER_S = 20
+_SLOWEST_BYTES_A_SECOND = 100_000
+_CREDENTIALS = {
+    "gs": "Set GOOGLE_APPLICATION_CREDENTIALS, or run `gcloud auth application-default login`.",
+    "s3": "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE.",
+}
+_REFUSALS = re.compile(
+    r"credential|forbidden|anonymous caller|unauthori[sz]ed|\b40[13]\b|ProfileNotFound", re.IGNORECASE
+)
+
+Item = TypeVar("Item")
+
+
+class BucketError(UserError):
+    """The server said no."""
+
+
+class NoCredentialsError(BucketError):
+    pass
+
+
+class NoAnswerError(BucketError):
+    """The server did not answer, or had a fault of its own. That may pass."""
+
+
+class Entry(NamedTuple):
+    size: int
+    version: str  # changes when the object does
+
+
+def is_url(text: str) -> bool:
+    return text.partition("://")[0] in _CLIENTS and "://" in text
+
+
+def side_by_side(transfer: Callable[[Item], object], items: Iterable[Item]) -> None:
+    with ThreadPool(PARALLEL_TRANSFERS) as pool:  # its threads, unlike an executor's, cannot hold up an exit
+        pool.map(transfer, list(items), chunksize=1)
+
+
+class Bucket:
+    """The objects under a URL, by their names below it. One that is absent raises FileNotFoundError."""
+
+    def __init__(self, url: str, anonymous: bool = False) -> None:
+        self.url = url.rstrip("/")
+        self._scheme, _, self._root = self.url.partition("://")
+        module, extra = _CLIENTS[self._scheme]
+        if not importlib.util.find_spec(module):
+            raise missing_extra(url, extra)
+        import fsspec
+
+        logging.getLogger(module).setLevel(logging.CRITICAL)  # each fault that it logs it also raises
+        options: dict[str, Any] = {"use_listings_cache": False, "skip_instance_cache": True}
+        if self._scheme == "s3":
+            options |= {"anon": anonymous, "config_kwargs": {"retries": {"max_attempts": 1}}}
+        else:
+            options["consistency"] = "md5"  # S3's client has the server check each upload without being asked
+        with self._explained():
+            self._files = fsspec.filesystem(self._scheme, **options)
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except FileNotFoundError:
+            raise
+        except Exception as error:  # the clients share no type of error
+            said = f"{type(error).__name__}: {error}".strip(": ")[:300].rstrip(".")
+            if isinstance(error, OSError) and error.filename and Path(error.filename).is_absolute():
+                raise  # of the local disk
+            # Addresses have numbers in them, and a failure to fetch a token is the network's.
+            if isinstance(error, PermissionError) or (_REFUSALS.search(said) and "onnect" not in said):
+                advice = _CREDENTIALS[self._scheme]
+                raise NoCredentialsError(
+                    f"{self.url}: credentials are missing or refused ({said}). {advice}"
+                ) from error
+            raise NoAnswerError(f"{self.url} does not answer ({said}).") from error
+
+    def _call(self, method: str, *arguments: Any, size: int = 0, **options: Any) -> Any:
+        with self._explained():
+            patience = _ANSWER_S + size / _SLOWEST_BYTES_A_SECOND
+            return getattr(self._files, method)(*arguments, timeout=patience, **options)
+
+    def _key(self, name: str) -> str:
+        return f"{self._root}/{name}".rstrip("/")
+
+    def entries(self, folder: str = "") -> dict[str, Entry]:
+        """Of all objects in and below a folder. An object at the URL itself has the empty name."""
+        found = self._call("find", self._key(folder), detail=True)
+        return {
+            key[len(self._root) + 1 :]: Entry(
+                int(info["size"]), str(info.get("ETag") or info.get("md5Hash") or info.get("etag"))
+            )
+            for key, info in sorted(found.items())
+            if info["type"] == "file" and not key.endswith("/") and f"{key}/".startswith(f"{self._key(folder)}/")
+        }
+
+    def read(self, name: str) -> bytes:
+        content: bytes = self._call("cat_file", self._key(name))
+        return content
+
+    def write(self, name: str, content: bytes) -> None:
+        try:
+            self._call("pipe_file", self._key(name), content, size=len(content))
+        except FileNotFoundError as error:
+            raise BucketError(f"{self.url}: there is no bucket '{self._root.partition('/')[0]}'.") from error
+
+    def upload(self, file: Path, name: str) -> None:
+        self._call("put_file", str(file), self._key(name), size=file.stat().st_size)
+
+    def download(self, name: str, size: int, file: Path) -> None:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        self._call("get_file", self._key(name), str(file), size=size)
+
+    def delete(self, name: str) -> None:
+        with suppress(FileNotFoundError):
+            self._call("rm_file", self._key(name))

@@ -1,0 +1,1 @@
+"""Training on many devices and processes. Models know none of it."""

@@ -1,0 +1,118 @@
+"""Start JAX's distributed runtime, and give each process its share of its host's GPUs."""
+
+import ipaddress
+import os
+import socket
+import time
+from collections.abc import Sequence
+
+import jax
+from jax._src.distributed import global_state  # the only way to the coordinator's store, as in Orbax
+
+from stoker.common.errors import UserError
+from stoker.common.units import duration
+from stoker.track.environment import output_of
+from stoker.track.membership import AUTO, Membership
+from stoker.track.recorder import warn
+from stoker.train.parallel.team import Team
+
+HEARTBEAT_S = 10  # a silent process ends the job after this long
+JOIN_S = int(os.environ.get("STOKER_JOIN_S") or 300)
+_REMARK_AFTER_S = 20
+
+
+def _resolved(coordinator: str) -> tuple[str, int]:
+    host, _, port = coordinator.rpartition(":")
+    try:
+        return str(socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)[0][4][0]), int(port)
+    except (socket.gaierror, UnicodeError) as error:
+        raise UserError(f"The coordinator's host, {host}, is not known here. Set --coordinator HOST:PORT.") from error
+
+
+def _listening_address(coordinator: str) -> str:
+    """JAX aborts on a port that is taken, so this tries it first."""
+    (address, port), host = _resolved(coordinator), coordinator.rpartition(":")[0].strip("[]")
+    # A host's own name may stand for loopback there and for its real address elsewhere.
+    private = host in (address, "localhost") and ipaddress.ip_address(address).is_loopback
+    try:
+        family = socket.AF_INET6 if private and ":" in address else socket.AF_INET
+        socket.create_server((address if private else "", port), family=family).close()
+    except OSError as error:
+        reason = os.strerror(error.errno or 0)
+        raise UserError(f"The coordinator cannot listen on port {port}: {reason}. Choose another.") from error
+    return coordinator if private else f"[::]:{port}"
+
+
+def _await_coordinator(coordinator: str) -> None:
+    """JAX aborts, with pages of C++, when none answers."""
+    address, began, remarked = _resolved(coordinator), time.monotonic(), False
+    while (waited := time.monotonic() - began) < JOIN_S:
+        try:
+            return socket.create_connection(address, timeout=5).close()
+        except OSError:
+            time.sleep(0.1)
+        if waited > _REMARK_AFTER_S and not remarked:
+            remarked = True
+            warn(f"waiting for rank 0 at {coordinator}")
+    raise UserError(f"Rank 0 did not answer at {coordinator} in {duration(JOIN_S)}. Is it running, and the port open?")
+
+
+def _take_own_gpus(team: Team) -> None:
+    """Processes that see the same GPUs share them out. Where a scheduler has done that, each sees others."""
+    if os.environ.get("JAX_LOCAL_DEVICE_IDS") or os.environ.get("JAX_PLATFORMS") == "cpu":
+        listed = ""
+    else:
+        listed = output_of("nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader") or ""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    views = team.gather([team.hosts[team.rank], listed, visible])
+    count = len(listed.split() if visible is None or not listed else [gpu for gpu in visible.split(",") if gpu])
+    sharers = [rank for rank, view in enumerate(views) if view == views[team.rank]]
+    if count and len(sharers) > 1:
+        if count % len(sharers):
+            raise UserError(
+                f"{len(sharers)} processes on {team.hosts[team.rank]} cannot share its {count} GPUs evenly."
+            )
+        each = count // len(sharers)
+        first = sharers.index(team.rank) * each
+        jax.config.update("jax_cuda_visible_devices", ",".join(map(str, range(first, first + each))))
+
+
+def connect(member: Membership, arguments: Sequence[str]) -> Team:
+    """Call this before anything asks for a device."""
+    if member.size == 1 and member.coordinator != AUTO:
+        return Team()
+    jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM for itself
+    patience = {"initialization_timeout": JOIN_S, "heartbeat_timeout_seconds": HEARTBEAT_S}
+    if member.coordinator == AUTO:
+        try:
+            jax.distributed.initialize(**patience)  # type: ignore[arg-type]
+        except ValueError as error:
+            raise UserError(
+                "JAX finds no cluster here. Give --coordinator HOST:PORT, --processes and --rank."
+            ) from error
+    else:
+        if member.rank:
+            _await_coordinator(member.coordinator)
+        jax.distributed.initialize(
+            member.coordinator,
+            member.size,
+            member.rank,
+            cluster_detection_method="deactivate",
+            coordinator_bind_address=None if member.rank else _listening_address(member.coordinator),
+            **patience,  # type: ignore[arg-type]
+        )
+    team = Team(global_state.process_id, global_state.num_processes, global_state.client)
+    if member.presumed and len(set(map(tuple, team.gather(arguments)))) > 1:  # tasks that each train a run of their own
+        team.leave()
+        global_state.process_id, global_state.num_processes = 0, 1
+        return Team()
+    return team
+
+
+def start_devices(team: Team) -> None:
+    """All processes must, and at about the same time: each waits to hear of the others' devices."""
+    if team.size > 1:
+        _take_own_gpus(team)
+        team.gather()
+    if jax.process_count() != team.size:
+        raise UserError(f"This host is one of {jax.process_count()} in a pod. Add --coordinator auto, on all of them.")

@@ -1,0 +1,89 @@
+"""Which checkpoint a job resumes from, on its disk or in its bucket. All processes come to the same one."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+from stoker.common.errors import UserError
+from stoker.record.store import RunFolder
+from stoker.train.buckets import NoAnswerError
+from stoker.train.checkpoints import Checkpoint, CheckpointFolder, DamagedCheckpointError, Manifest, first_sound
+from stoker.train.mirror import Mirror, MirroredCheckpoint, step_of
+from stoker.train.parallel.team import Team
+
+Found = TypeVar("Found")
+
+
+@dataclass(frozen=True)
+class Origin:
+    where: str
+    manifest: Manifest
+    from_bucket: bool
+    mirrored: bool
+    damaged_in_bucket: list[str]
+
+
+def sound_for_all(team: Team, read: Callable[[], Found]) -> Found:
+    """What is damaged for one process is damaged for all."""
+    try:
+        found, fault = [read()], None
+    except DamagedCheckpointError as error:
+        found, fault = [], (error.where, error.reason)
+    if fault := next(filter(None, team.gather(fault)), None):
+        raise DamagedCheckpointError(*fault)
+    return found[0]
+
+
+class Shelves:
+    """A run's checkpoints. Where hosts share no disk, each disk has only parts, and the bucket is what counts."""
+
+    def __init__(self, run: RunFolder, mirror: Mirror | None, team: Team, remark: Callable[[str, str], None]) -> None:
+        self._run, self._mirror, self._team, self._remark = run, mirror, team, remark
+        self._folder = CheckpointFolder(run.checkpoints)
+        if not team.shares_disk and not mirror:
+            raise UserError(
+                f"The processes do not all see the same {run.path.parent.parent}. Point STOKER_DIR at a shared "
+                "disk, or set checkpoint.mirror to a bucket."
+            )
+
+    def _send_leftovers(self, mirror: Mirror) -> None:
+        """The newest save's upload may have been cut short."""
+        for step in self._folder.steps()[:1]:
+            checkpoint = self._folder.at(step)
+            try:
+                manifest = checkpoint.manifest()
+            except DamagedCheckpointError:
+                return
+            if step > max(map(step_of, mirror.finished()), default=0):
+                mirror.upload(checkpoint, [part for part in manifest.parts if (checkpoint.path / part).is_dir()], {})
+
+    def _in_bucket(self) -> list[str]:
+        if (mirror := self._mirror) is None:
+            return []
+        try:
+            if self._team.leads_host:
+                mirror.check()
+            if not self._team.shares_disk:
+                if self._team.leads_disk:
+                    self._send_leftovers(mirror)
+                self._team.gather()
+            return mirror.finished() if self._team.leads else []
+        except NoAnswerError as error:
+            if not (self._team.shares_disk and RunFolder.is_run(self._run.path)):
+                raise  # the bucket may hold the run's only checkpoints
+            self._remark("mirror-failed", f"{error} The run goes on from its own disk, and uploads when it can.")
+            return []
+
+    def newest(self, read: Callable[[Checkpoint], Found]) -> tuple[Origin, Found] | None:
+        in_bucket = self._in_bucket()
+        steps, in_bucket = self._team.gather((self._folder.steps() if self._team.shares_disk else [], in_bucket))[0]
+        found: list[tuple[int, Checkpoint]] = [(step, self._folder.at(step)) for step in steps]
+        found += [(step_of(folder), self._mirror.at(folder)) for folder in in_bucket if self._mirror]
+        candidates = [checkpoint for _, checkpoint in sorted(found, key=lambda pair: -pair[0])]
+        if not (sound := first_sound(candidates, read, lambda text: self._remark("checkpoint-damaged", text))):
+            return None
+        chosen, manifest = sound[0], sound[0].manifest()
+        passed_over = candidates[: candidates.index(chosen)]
+        damaged = [one.path.name for one in passed_over if isinstance(one, MirroredCheckpoint)]
+        mirrored = manifest.step in map(step_of, in_bucket)
+        return Origin(str(chosen), manifest, isinstance(chosen, MirroredCheckpoint), mirrored, damaged), sound[1]
