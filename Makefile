@@ -1,4 +1,4 @@
-.PHONY: setup demo test lint peer pins
+.PHONY: setup demo test lint peer minio pins
 
 BIN := .venv/bin
 INSTALLED := .venv/.installed
@@ -29,6 +29,12 @@ peer: .venv-peer/.installed
 	python3 -m venv .venv-peer
 	.venv-peer/bin/pip install -qq -r requirements-peer.txt
 	touch $@
+
+# The S3 server of the tests, from conda-forge.
+minio: .venv-minio/bin/minio
+
+.venv-minio/bin/minio:
+	micromamba create -q -y -p "$(CURDIR)/.venv-minio" -c conda-forge minio-server
 
 pins:
 	uv pip compile pyproject.toml --all-extras --group dev --universal --python-version 3.11 \

@@ -1,3 +1,4 @@
+import importlib
 import os
 import random
 
@@ -14,6 +15,8 @@ os.environ.update(
     GCE_METADATA_IP=NOWHERE,
     STORAGE_EMULATOR_HOST=f"http://{NOWHERE}",
     GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false",
+    FSSPEC_GS='{"token": "anon"}',
+    FSSPEC_GCS='{"token": "anon"}',
     GOOGLE_APPLICATION_CREDENTIALS="/nonexistent",
     HF_HUB_DISABLE_TELEMETRY="1",
     COLUMNS="200",
@@ -21,6 +24,7 @@ os.environ.update(
 for name in [name for name in os.environ if name.startswith(("WANDB_", "SLURM_", "STOKER_"))]:
     del os.environ[name]
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
+importlib.import_module("jax").config.update("jax_num_cpu_devices", 8)  # for this process, and not those it starts
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
 settings.load_profile("seeded")

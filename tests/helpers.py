@@ -75,7 +75,8 @@ def train_here(text_file, *overrides):
     from stoker.train.attempt import run_attempt
     from stoker.train.job import prepare
 
-    result = run_attempt(prepare("tiny", [*MICRO, f"data.path={text_file}", *overrides], Store()), Store())
+    settings = [*MICRO, "mesh.data=1", f"data.path={text_file}", *overrides]
+    result = run_attempt(prepare("tiny", settings, Store()), Store())
     return result, diagnose(load_run(result.run))
 
 

@@ -5,6 +5,7 @@ import numpy as np
 import optax
 import pytest
 from helpers import need, run_peer, train_here
+from meshes import Stepper, on_mesh
 
 from stoker.common.errors import UserError
 from stoker.train import huggingface, huggingface_names
@@ -14,7 +15,7 @@ from stoker.train.data.tokenizer import ByteTokenizer
 from stoker.train.hub import model_file
 from stoker.train.models.compute import Compute
 from stoker.train.models.gpt import GPT
-from stoker.train.step import gradients, initial_state, make_train_step
+from stoker.train.step import gradients
 from stoker.train.trained import load_trained
 
 TEXT = "Zoë’s engine — built in 1843 — ran on steam.\n\nIt never stopped."  # noqa: RUF001
@@ -64,13 +65,13 @@ def test_an_exported_model_loads_in_transformers_and_trains_alike(exported):
     tokens = reference["tokens"].astype(np.int32)
     assert bytes(tokens[0].tolist()) == TEXT.encode()
     np.testing.assert_allclose(model(tokens, Compute()), reference["logits"], atol=1e-4)
-    state, train_step = initial_state(model, config), jax.jit(make_train_step(config, Compute()))
+    stepper = Stepper(
+        on_mesh(config.model_copy(update={"batch": len(tokens), "precision": "fp32"})), jax.device_get(model)
+    )
     for step, expected in enumerate(reference["steps"], 1):
-        state, readings = train_step(state, tokens, step)
-        np.testing.assert_allclose(
-            [readings.as_dict()[key] for key in ("train/loss", "train/grad_norm")], expected, rtol=1e-4
-        )
-    np.testing.assert_allclose(state.model(tokens, Compute()), reference["trained_logits"], atol=2e-3)
+        readings = stepper.update(stepper.gradients(tokens, step), step)
+        np.testing.assert_allclose([readings[key] for key in ("train/loss", "train/grad_norm")], expected, rtol=1e-4)
+    np.testing.assert_allclose(stepper.state.model(tokens, Compute()), reference["trained_logits"], atol=2e-3)
 
 
 def test_fine_tuning_starts_from_the_weights_and_resumes_without_them(text_file, tmp_path):

@@ -9,11 +9,12 @@ import pytest
 from helpers import notes, train_here
 
 from stoker.common.errors import UserError
-from stoker.train import hardware, loop
+from stoker.train import hardware, loop, programs
 from stoker.train.checkpoints import CheckpointFolder
 from stoker.train.data.batches import TrainBatches
 from stoker.train.models import gpt2
 from stoker.train.models.compute import Compute
+from stoker.train.step import score_batch
 from stoker.train.trained import load_trained
 
 RECORDED = """train/loss train/accuracy train/lr train/grad_norm train/epoch eval/loss eval/perplexity
@@ -23,8 +24,8 @@ RECORDED = """train/loss train/accuracy train/lr train/grad_norm train/epoch eva
 
 def change_step(monkeypatch, change):
     """Pass the arguments of each training step through `change`, on the device."""
-    make = loop.make_gradient_step
-    monkeypatch.setattr(loop, "make_gradient_step", lambda *given: lambda *args: change(make(*given), *args))
+    make = programs.make_gradient_step
+    monkeypatch.setattr(programs, "make_gradient_step", lambda *given: lambda *args: change(make(*given), *args))
 
 
 def poison(monkeypatch, first, last):
@@ -59,7 +60,7 @@ def test_epoch_boundaries_leave_no_mark(text_file):
         load_trained("r").model,
         TrainBatches(np.frombuffer(text_file.read_bytes()[:180], np.uint8), 16, 4, 0),
     )
-    expected = [loop.score_batch(model, batches[step], Compute())[0] / 64 for step in range(1, 13)]
+    expected = [score_batch(model, batches[step], Compute())[0] / 64 for step in range(1, 13)]
     np.testing.assert_allclose(report.series["train/loss"].values, expected, rtol=1e-5)
     np.testing.assert_allclose(report.series["train/epoch"].values, np.arange(1, 13) * 4 / 10)
     assert [note.text for note in notes(report, "compile")] == [
@@ -99,9 +100,9 @@ def test_an_error_in_a_hook_is_shown_once_and_counted(text_file, tmp_path, capfd
 
 
 def test_a_recompile_is_recorded(text_file, monkeypatch):
-    original = TrainBatches.__getitem__
+    original = TrainBatches.rows
     monkeypatch.setattr(
-        TrainBatches, "__getitem__", lambda self, step: original(self, step)[:, : 9 if step > 3 else 17]
+        TrainBatches, "rows", lambda self, step, at: original(self, step, at)[:, : 9 if step > 3 else 17]
     )
     _, report = train_here(text_file, "steps=6")
     (recompile,) = notes(report, "recompile")

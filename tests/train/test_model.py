@@ -18,7 +18,7 @@ from stoker.train.models.compute import Compute
 from stoker.train.models.gpt import GPT
 from stoker.train.models.size import flops_per_token
 from stoker.train.sampling import Sampler, generate
-from stoker.train.step import gradients, initial_state, make_train_step, score_batch
+from stoker.train.step import gradients, score_batch
 
 KEY = jax.random.key(0)
 BATCH = np.random.default_rng(0).integers(50, size=(4, 17), dtype=np.int32)
@@ -118,16 +118,6 @@ def test_the_tpu_kernel_computes_the_same_in_its_interpreter():
     with tpu.force_tpu_interpret_mode():
         mixed = attention.fused("pallas", *parts, 0.1)
     np.testing.assert_allclose(mixed, jax_attention(*parts, 0.1), atol=1e-4)
-
-
-@pytest.mark.parametrize(("platform", "kernel"), [("tpu", "pallas"), ("cuda", "plain")])
-def test_the_step_lowers_for_accelerators(platform, kernel):
-    config = load_config("gpt2", ["model.layers=1", "model.vocab=50257"])
-    state = jax.eval_shape(partial(initial_state, config=config), GPT.abstract(config.model))
-    step = jax.jit(make_train_step(config, Compute("bf16", platform, kernel)))
-    batch = jax.ShapeDtypeStruct((config.batch, 1025), jnp.int32)
-    program = jax.export.export(step, platforms=[platform])(state, batch, np.int32(1)).mlir_module()
-    assert ("tpu_custom_call" in program) == (kernel == "pallas")
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="needs a device that has no fused kernel")

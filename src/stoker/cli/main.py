@@ -26,6 +26,7 @@ COMMANDS = {  # the module in this package, and its function
     "rm": "manage.rm",
     "export": "export.export",
     "params": "params.params",
+    "plan": "plan.plan",
     "eval": "evaluate.evaluate",
     "sample": "sample.sample",
     "convert": "convert.convert",

@@ -33,7 +33,7 @@ class Compiled:
             function, donate_argnums=donate, compiler_options=hardware.compiler_options(compute) or None, **shardings
         )
         self._watcher, self._check_leaks = watcher, check_leaks
-        self._executable: Any = None
+        self.executable: Any = None
         self._compiling: Future[Any] | None = None
         self._signature: dict[str, str] = {}
 
@@ -44,7 +44,7 @@ class Compiled:
 
     def _compile(self, arguments: Any, change: str | None) -> None:
         with self._watcher(change):
-            self._executable = self._lowered(arguments).compile()
+            self.executable = self._lowered(arguments).compile()
 
     def prepare(self, *arguments: Any) -> None:
         """Traces now, and compiles on another thread while the next function is traced. Then call `wait`."""
@@ -53,17 +53,17 @@ class Compiled:
 
     def wait(self) -> None:
         if self._compiling:
-            self._executable, self._compiling = self._compiling.result(), None
+            self.executable, self._compiling = self._compiling.result(), None
 
     def __call__(self, *arguments: Any) -> Any:
-        if self._executable is None:
+        if self.executable is None:
             self._compile(arguments, None)
         try:
-            return self._executable(*arguments)
+            return self.executable(*arguments)
         except TypeError:  # an executable refuses arguments of another shape or type
             old, new = self._signature, _signature(arguments)
             name = next((name for name in old | new if old.get(name) != new.get(name)), None)
             if name is None:
                 raise
         self._compile(arguments, f"{name} changed from {old.get(name)} to {new.get(name)}")
-        return self._executable(*arguments)
+        return self.executable(*arguments)

@@ -72,6 +72,11 @@ def attend(
     return compute.product("bhqk,bhkd->bhqd", dropout(weights, config.dropout, key), v)
 
 
+def query_edges(length: int) -> list[int]:
+    """A block of queries skips the keys after its end, which saves up to half of the work."""
+    return [int(edge) for edge in np.linspace(0, length, min(_MAX_BLOCKS, max(1, length // _QUERY_BLOCK)) + 1)]
+
+
 def causal(
     qkv: tuple[jax.Array, jax.Array, jax.Array],
     scale: float,
@@ -82,10 +87,7 @@ def causal(
     q, k, v = _shared_out(qkv)
     if compute.attention != "plain":
         return compute.layout.per_head(partial(fused, compute.attention, scale=scale), q, k, v)
-    # A block of queries skips the keys after its end, which saves up to half of the work.
-    length = q.shape[2]
-    edges = np.linspace(0, length, min(_MAX_BLOCKS, max(1, length // _QUERY_BLOCK)) + 1).astype(int)
-    blocks = []
+    edges, blocks = query_edges(q.shape[2]), []
     for start, end, block_key in zip(edges[:-1], edges[1:], split_key(key, len(edges) - 1), strict=True):
         visible = jnp.arange(start, end)[:, None] >= jnp.arange(end)
         parts = (q[:, :, start:end], k[:, :, :end], v[:, :, :end])

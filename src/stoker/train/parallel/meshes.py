@@ -8,7 +8,6 @@ from stoker.common.errors import UserError
 from stoker.common.units import counted
 from stoker.train.config import Config, MeshConfig
 
-MAX_DEVICES = 1 << 16
 _SUGGESTIONS = 3
 _MICRO_BATCHES_A_STAGE = 4  # with so many, a pipeline idles for under a fifth of the time
 

@@ -1,0 +1,1 @@
+"""Sizing a job for hardware that need not be present."""

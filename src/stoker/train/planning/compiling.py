@@ -1,0 +1,44 @@
+"""What the compiler says of a step: whether it lowers for an accelerator, and how much memory it takes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.export
+
+from stoker.train import hardware
+from stoker.train.config import Config
+from stoker.train.models.attention import fused_kernel
+from stoker.train.models.compute import Compute, Precision
+from stoker.train.parallel.placement import Placement
+from stoker.train.programs import Programs
+
+PLATFORMS = {"cuda": "gpu", "tpu": "tpu"}  # by the name under which JAX lowers for each
+
+
+def lowering_fault(config: Config, platform: str) -> str | None:
+    """On a mesh without devices. cuDNN's attention lowers only where cuDNN is, so CUDA gets the plain one."""
+    precision: Precision = "fp32" if config.precision == "fp32" else "bf16"
+    kernel = fused_kernel(config.model, Compute(precision, "tpu")) if platform == "tpu" else "plain"
+    placement = Placement(config.model_copy(update={"precision": precision}), None)
+    programs = Programs(placement, Compute(precision, PLATFORMS[platform], kernel))
+    halves = (programs.gradient_step, programs.gradient_arguments), (programs.update_step, programs.update_arguments)
+    try:
+        for half, arguments in halves:
+            jax.export.export(half.jitted, platforms=[platform])(*arguments)
+    except Exception as error:  # the answer to the question, whatever its type
+        return f"{type(error).__name__}: {error!s:.300}"
+    return None
+
+
+def compiled_memory(config: Config, devices: Sequence[Any]) -> int:
+    """The peak of one device, over both halves of a step."""
+    placement = Placement(config, devices)
+    (programs := Programs(placement, hardware.compute_for(config))).compile_step()
+    first, second = (half.executable.memory_analysis() for half in (programs.gradient_step, programs.update_step))
+    resting: int = sum(place.bytes_a_device for place in jax.tree.leaves(placement.state.optimizer))
+    peaks: list[int] = [
+        half.argument_size_in_bytes + half.output_size_in_bytes - half.alias_size_in_bytes + half.temp_size_in_bytes
+        for half in (first, second)
+    ]
+    return max(peaks[0] + resting, peaks[1])

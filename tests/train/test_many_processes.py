@@ -1,0 +1,236 @@
+"""Jobs of two real processes, which talk over loopback."""
+
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+from pathlib import Path
+
+import jax
+import numpy as np
+import psutil
+import pytest
+from helpers import MICRO, STOKER, refusal, stoker, stoker_json, strict_loads, train_here, wait_for
+
+from stoker.common.errors import UserError
+from stoker.record.liveness import rank_state
+from stoker.record.loading import load_run
+from stoker.track.membership import AUTO, Membership, first_node, membership
+from stoker.train.checkpoints import CheckpointFolder
+from stoker.train.job import prepare
+from stoker.train.parallel import connecting
+from stoker.train.parallel.transfer import own_pieces
+
+HOOKS = """
+import os, time, jax
+from pathlib import Path
+from stoker.train.data.batches import TrainBatches
+
+def obey(step, readings):
+    order = Path(f"order-{jax.process_index()}")
+    if step >= int(os.environ.get("FROM_STEP", 0)) and order.exists():
+        word = order.read_text()
+        if word == "hang":
+            order.unlink()
+        time.sleep({"hang": 600, "dawdle": 0.08, "linger": 0.02}[word])
+
+def rows(self, step, which, original=TrainBatches.rows):
+    Path(f"rows-{jax.process_index()}").write_text(str(list(range(8))[which]))
+    return original(self, step, which)
+
+TrainBatches.rows = rows
+"""
+SETTINGS = [*MICRO, "batch=8", "eval.every=0", "log.hooks=orders:obey"]
+
+
+@pytest.fixture
+def start(text_file):
+    Path("orders.py").write_text(HOOKS)
+    started = []
+
+    def start(*arguments, **variables):
+        command = [*STOKER, "train", "tiny", "--json", *SETTINGS, f"data.path={text_file}", "run.id=r", *arguments]
+        options = {"stdout": -1, "stderr": -1, "text": True, "start_new_session": True}
+        started.append(subprocess.Popen(command, env=os.environ | variables, **options))
+        return started[-1]
+
+    yield start
+    for process in started:
+        if process.poll() is None:
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as trial:
+        return f"127.0.0.1:{trial.getsockname()[1]}"
+
+
+def after_a_save(store, number):
+    """Wait until the attempt has saved and gone on, and give its processes' ids."""
+    attempt = store.folder("default", "r").attempt(number)
+    file = attempt.events_file(0)
+    wait_for(lambda: file.exists() and file.read_bytes().partition(b"Saved step")[2].count(b"train/loss") > 3)
+    return [rank_state(attempt, rank).start.pid for rank in (0, 1)]
+
+
+def same_bits(one, other):
+    return {name: array.tobytes() for name, array in one.items()} == {n: a.tobytes() for n, a in other.items()}
+
+
+def test_killed_or_hung_it_restarts_and_ends_bitwise_as_an_unbroken_run(start, store):
+    settings = ("--processes=2", "steps=400", "checkpoint.every=30", "model.dropout=0.1", "mesh.fsdp=2")
+    Path("order-0").write_text("linger")
+    launcher = start(*settings, STOKER_HANG_S="8")
+    for attempt, victim in ((1, 1), (2, 0)):
+        pids = after_a_save(store, attempt)
+        os.kill(pids[victim], signal.SIGKILL)
+        wait_for(lambda pids=pids: not any(map(psutil.pid_exists, pids)), seconds=15)
+    after_a_save(store, 3)
+    Path("order-0").unlink()
+    Path("draft").write_text("hang")
+    Path("draft").rename("order-1")
+    output, console = launcher.communicate(timeout=200)
+    report = strict_loads(output)
+    assert (launcher.returncode, report["outcome"], report["attempts"], report["cause"]) == (0, "finished", 4, None)
+    assert report["time"]["by_category"]["redone"] > 0 and report["time"]["by_category"]["down"] > 0
+    assert {(f["kind"], f["rank"], f["count"]) for f in report["findings"]} >= {("host-oom", 1, 2), ("hang", 1, 1)}
+    assert "Rank 0 was killed by SIGKILL. Restart 2 of 3 follows." in console
+    assert re.search(r"Rank 1 hung for .* in a hook", console) and "in obey" in console
+    assert console.count("step 400/400 | loss") == 1
+
+    assert start(*settings, "run.id=whole").communicate()[0]
+    runs = [store.find(name) for name in ("r", "whole")]
+    assert same_bits(*(CheckpointFolder(run.checkpoints).at(400).arrays() for run in runs))
+    broken, whole = (load_run(run).series["train/loss"].latest() for run in runs)
+    assert broken.steps.tolist() == list(range(1, 401)) and broken.values.tolist() == whole.values.tolist()
+    assert not any(finding["kind"] == "straggler" for finding in stoker_json("doctor", "whole")["findings"])
+
+
+def test_hosts_read_their_share_stop_together_and_hand_their_checkpoint_to_any_mesh(start, store, text_file):
+    shape = ("model.layers=2", "optim.schedule=constant", "optim.warmup=0", "optim.lr=0.001")
+    train_here(text_file, *SETTINGS[:-1], *shape, "steps=2", "run.id=r")
+    Path("order-1").write_text("dawdle")
+    joint = ("--processes=2", f"--coordinator={free_address()}", "steps=100000", "mesh.tensor=2", "mesh.pipeline=2")
+    ranks = [start(*shape, *joint, f"--rank={rank}", JAX_NUM_CPU_DEVICES="4") for rank in (0, 1)]
+    file = store.find("r").attempt(2).events_file(0)
+    wait_for(lambda: file.exists() and file.read_bytes().count(b"train/loss") > 12)
+    ranks[1].send_signal(signal.SIGUSR1)
+    (output, _), (silence, console) = (process.communicate(timeout=100) for process in ranks)
+    assert [process.returncode for process in ranks] == [128 + signal.SIGUSR1] * 2
+    assert silence == "" and "loss" not in console
+    assert [json.loads(Path(f"rows-{rank}").read_text()) for rank in (0, 1)] == [[0, 1, 2, 3], [4, 5, 6, 7]]
+    report = strict_loads(output)
+    assert [finding["rank"] for finding in report["findings"] if finding["kind"] == "straggler"] == [1]
+    assert {strict_loads(line)["rank"] for line in stoker("export", "r", "--format=jsonl").stdout.splitlines()} == {
+        0,
+        1,
+    }
+
+    last = report["metrics"]["train/loss"]["last_step"]
+    checkpoint = CheckpointFolder(store.find("r").checkpoints).at(last)
+    assert checkpoint.manifest().format == 2 and list(checkpoint.manifest().shards) == ["shard-0", "shard-1"]
+    for mesh in ("mesh.data=1", "mesh.cube=2", "mesh.fsdp=8"):
+        job = prepare("tiny", [*SETTINGS[:-1], *shape, f"data.path={text_file}", "run.id=r", mesh], store)
+        assert same_bits({p.name: p.array for p in own_pieces(job.placement.state, job.state)}, checkpoint.arrays())
+    _, moved = train_here(text_file, *SETTINGS[:-1], *shape, f"steps={last + 2}", "run.id=r")
+    _, whole = train_here(text_file, *SETTINGS[:-1], *shape, f"steps={last + 2}")
+    np.testing.assert_allclose(moved.series["train/loss"].values, whole.series["train/loss"].values, atol=1e-5)
+
+
+def test_without_a_launcher_a_frozen_process_ends_the_other_and_is_named(start, store):
+    joint = ("--processes=2", f"--coordinator={free_address()}", "steps=100000", "checkpoint.every=10")
+    ranks = [start(*joint, f"--rank={rank}") for rank in (0, 1)]
+    after_a_save(store, 1)
+    ranks[1].send_signal(signal.SIGSTOP)
+    assert ranks[0].wait(timeout=60) != 0
+    ranks[1].kill()
+    ranks[1].wait()
+    cause = stoker_json("doctor", "r")["findings"][0]
+    assert (cause["rank"], cause["severity"]) == (1, "error") and "fell silent" in cause["summary"]
+
+
+def test_restarts_are_bounded(start, store):
+    launcher = start("--processes=1", "--restarts=1", "steps=100000", "checkpoint.every=5", "run.id=null")
+    for number in (1, 2):
+        run = wait_for(lambda: next(store.runs(), None))
+        wait_for(
+            lambda run=run, number=number: (
+                (file := run.attempt(number).events_file(0)).exists() and b"Saved" in file.read_bytes()
+            )
+        )
+        os.kill(rank_state(run.attempt(number), 0).start.pid, signal.SIGKILL)
+    output, console = launcher.communicate(timeout=60)
+    assert (launcher.returncode, strict_loads(output)["outcome"]) == (1, "failed") and "No restart is left" in console
+    assert len(list(store.runs())) == 1
+
+
+def test_one_ranks_mistake_ends_all_with_one_message_and_no_run(start, store):
+    joint = ("--processes=2", f"--coordinator={free_address()}")
+    ranks = [start(*joint, "--rank=0"), start(*joint, "--rank=1", "data.path=absent.txt")]
+    said = [process.communicate(timeout=100)[1] for process in ranks]
+    assert [process.returncode for process in ranks] == [2, 2]
+    assert re.search(r"On rank 1 \(.*\): data.path: nothing is at 'absent.txt'", said[0]) and said[1] == ""
+    assert not list(store.runs())
+
+
+def test_a_coordinator_that_cannot_be_had_is_one_message(monkeypatch):
+    monkeypatch.setattr(connecting, "JOIN_S", 1)
+    monkeypatch.setattr(jax.distributed, "initialize", None)
+    with pytest.raises(UserError, match=r"Rank 0 did not answer at 127\.0\.0\.1"):
+        connecting.connect(Membership(1, 2, free_address()), [])
+    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(UserError, match="already in use"):
+        connecting.connect(Membership(0, 2, f"127.0.0.1:{taken.getsockname()[1]}"), [])
+    assert "all of --processes N, --rank R and --coordinator" in refusal("train", "tiny", "--rank=1")
+
+
+SLURM = {"SLURM_PROCID": "3", "SLURM_STEP_NUM_TASKS": "4", "SLURM_STEP_NODELIST": "localhost", "SLURM_JOB_ID": "7"}
+
+
+@pytest.mark.parametrize(
+    ("variables", "options", "expected"),
+    [
+        ({}, (None, None, None), Membership()),
+        ({}, (4, None, None), None),
+        ({}, (4, 2, "a:1"), Membership(2, 4, "a:1")),
+        (SLURM, (None, None, None), Membership(3, 4, "localhost:PORT", presumed=True)),
+        (SLURM, (1, None, None), Membership()),
+        (SLURM | {"SLURM_STEP_NUM_TASKS": "1"}, (None, None, None), Membership()),
+        ({"OMPI_COMM_WORLD_RANK": "1", "OMPI_COMM_WORLD_SIZE": "2"}, (None, None, None), Membership()),
+        ({"OMPI_COMM_WORLD_RANK": "1", "OMPI_COMM_WORLD_SIZE": "2"}, (None, None, "a:1"), Membership(1, 2, "a:1")),
+        ({"TPU_WORKER_HOSTNAMES": "a,b"}, (None, None, None), Membership(coordinator=AUTO)),
+        ({"TPU_WORKER_HOSTNAMES": "localhost"}, (None, None, None), Membership()),
+    ],
+)
+def test_a_process_finds_its_job(variables, options, expected, monkeypatch):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    found = membership(*options)
+    assert (found and found._replace(coordinator=re.sub(r":2\d{4}$", ":PORT", found.coordinator))) == expected
+
+
+def test_the_first_node_of_slurms_list():
+    assert [first_node(nodes) for nodes in ("a", "n[07-09,12],b", "rack[1-2]-gpu[3,5]")] == ["a", "n07", "rack1-gpu3"]
+
+
+@pytest.mark.parametrize(
+    ("visible", "views", "expected"), [(None, "aab", "2,3"), ("4,5", "aa", "1"), (None, "ba", None)]
+)
+def test_processes_that_see_the_same_gpus_share_them_out(visible, views, expected, monkeypatch):
+    class Others:
+        rank, hosts = 1, list(views)
+
+        def gather(self, own):
+            return [[host, *own[1:]] for host in views]
+
+    chosen = {}
+    monkeypatch.delenv("JAX_PLATFORMS")
+    monkeypatch.setattr(connecting, "output_of", lambda *_: "GPU-a\nGPU-b\nGPU-c\nGPU-d")
+    monkeypatch.setattr(jax.config, "update", chosen.__setitem__)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible) if visible else monkeypatch.delenv(
+        "CUDA_VISIBLE_DEVICES", False
+    )
+    connecting._take_own_gpus(Others())
+    assert chosen.get("jax_cuda_visible_devices") == expected
