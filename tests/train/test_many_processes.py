@@ -24,17 +24,17 @@ from stoker.train.parallel import connecting
 from stoker.train.parallel.transfer import own_pieces
 
 HOOKS = """
-import os, time, jax
+import time, jax
 from pathlib import Path
 from stoker.train.data.batches import TrainBatches
 
 def obey(step, readings):
     order = Path(f"order-{jax.process_index()}")
-    if step >= int(os.environ.get("FROM_STEP", 0)) and order.exists():
+    if order.exists():
         word = order.read_text()
         if word == "hang":
             order.unlink()
-        time.sleep({"hang": 600, "dawdle": 0.08, "linger": 0.02}[word])
+        time.sleep({"hang": 600, "dawdle": 0.08, "linger": 0.05}[word])
 
 def rows(self, step, which, original=TrainBatches.rows):
     Path(f"rows-{jax.process_index()}").write_text(str(list(range(8))[which]))
@@ -81,9 +81,9 @@ def same_bits(one, other):
 
 
 def test_killed_or_hung_it_restarts_and_ends_bitwise_as_an_unbroken_run(start, store):
-    settings = ("--processes=2", "steps=400", "checkpoint.every=30", "model.dropout=0.1", "mesh.fsdp=2")
+    settings = ("--processes=2", "steps=150", "checkpoint.every=10", "model.dropout=0.1", "mesh.fsdp=2")
     Path("order-0").write_text("linger")
-    launcher = start(*settings, STOKER_HANG_S="8")
+    launcher = start(*settings, STOKER_HANG_S="5")
     for attempt, victim in ((1, 1), (2, 0)):
         pids = after_a_save(store, attempt)
         os.kill(pids[victim], signal.SIGKILL)
@@ -95,17 +95,17 @@ def test_killed_or_hung_it_restarts_and_ends_bitwise_as_an_unbroken_run(start, s
     output, console = launcher.communicate(timeout=200)
     report = strict_loads(output)
     assert (launcher.returncode, report["outcome"], report["attempts"], report["cause"]) == (0, "finished", 4, None)
-    assert report["time"]["by_category"]["redone"] > 0 and report["time"]["by_category"]["down"] > 0
+    assert report["time"]["by_category"]["redone"] > 0 and report["time"]["by_category"]["down"] > 5
     assert {(f["kind"], f["rank"], f["count"]) for f in report["findings"]} >= {("host-oom", 1, 2), ("hang", 1, 1)}
     assert "Rank 0 was killed by SIGKILL. Restart 2 of 3 follows." in console
     assert re.search(r"Rank 1 hung for .* in a hook", console) and "in obey" in console
-    assert console.count("step 400/400 | loss") == 1
+    assert console.count("step 150/150 | loss") == 1
 
     assert start(*settings, "run.id=whole").communicate()[0]
     runs = [store.find(name) for name in ("r", "whole")]
-    assert same_bits(*(CheckpointFolder(run.checkpoints).at(400).arrays() for run in runs))
+    assert same_bits(*(CheckpointFolder(run.checkpoints).at(150).arrays() for run in runs))
     broken, whole = (load_run(run).series["train/loss"].latest() for run in runs)
-    assert broken.steps.tolist() == list(range(1, 401)) and broken.values.tolist() == whole.values.tolist()
+    assert broken.steps.tolist() == list(range(1, 151)) and broken.values.tolist() == whole.values.tolist()
     assert not any(finding["kind"] == "straggler" for finding in stoker_json("doctor", "whole")["findings"])
 
 

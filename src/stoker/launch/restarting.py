@@ -14,8 +14,8 @@ from types import FrameType
 
 import psutil
 
-from stoker.record.events import Event, Exit, Note, Outcome
-from stoker.record.files import append_events, last_events
+from stoker.record.events import Event, Exit, Note, Outcome, Span
+from stoker.record.files import EventReader, append_events, last_events
 from stoker.record.store import RunFolder
 from stoker.track.membership import GAVE_UP, HUNG, LINE_VARIABLE, Membership
 from stoker.track.recorder import warn
@@ -77,6 +77,14 @@ class _Worker:
             return ending.reason if status == HUNG else f"Rank {self.rank} failed: {ending.reason[:300].rstrip('.')}"
         how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"ended with status {status}"
         return f"Rank {self.rank} {how}"
+
+    def charge_downtime(self) -> None:
+        """All since it last accounted for its time, which after a hang is long."""
+        with contextlib.suppress(OSError):
+            for events in (last_events(self.events), EventReader(self.events).poll()) if self.events else ():
+                if last := max((event.time or 0 for event in events if isinstance(event, Span)), default=0):
+                    self.record(Span(now := time.time(), "down", max(0.0, now - last)))
+                    break
 
     def record(self, event: Event) -> None:
         if self.events and not (isinstance(event, Exit) and self._own_ending()):
@@ -144,6 +152,7 @@ class Launcher:
         outcome: Outcome = "interrupted" if self._stop else "failed"
         for worker in self._workers:
             status = worker.process.returncode if worker is culprit and not worker.frozen else None
+            worker.charge_downtime()
             worker.record(Exit(time.time(), outcome, fate, status))
 
     def run(self, quiet_stdout: bool) -> Ending:

@@ -24,16 +24,18 @@ class ShardedLinear:
     mesh: AnyMesh
     widens: bool
     product: Product
-    bf16: bool  # then operands travel as bf16, which the product would round them to anyway
+    bf16: bool  # then operands travel and are kept as bf16, which the product would round them to anyway
 
     def __call__(self, x: jax.Array, weights: Sequence[jax.Array]) -> list[jax.Array]:
-        return list(_apply(self, x, tuple(weights)))
+        return list(_apply(self, x.dtype, x, tuple(weights)))
+
+    def rounded(self, operand: jax.Array) -> jax.Array:
+        return operand.astype(jnp.bfloat16) if self.bf16 else operand
 
     def _gather(self, array: jax.Array, over: Axes, dimension: int) -> jax.Array:
         if not (names := axes.present(self.mesh, over)):
             return array
-        sent = array.astype(jnp.bfloat16) if self.bf16 else array
-        whole: jax.Array = jax.lax.all_gather(sent, names, axis=dimension % array.ndim, tiled=True)
+        whole: jax.Array = jax.lax.all_gather(self.rounded(array), names, axis=dimension % array.ndim, tiled=True)
         return whole
 
     def _scatter(self, array: jax.Array, over: Axes, dimension: int) -> jax.Array:
@@ -82,7 +84,7 @@ class ShardedLinear:
                 own = self._scatter(own, over, dimension)
             of_weights.append(own)
         of_x = self._scatter(sum(of_rows[1:], of_rows[0]), inward, 0)
-        return (self._sum_over_tensor(of_x) if self.widens else of_x).astype(x.dtype), tuple(of_weights)
+        return self._sum_over_tensor(of_x) if self.widens else of_x, tuple(of_weights)
 
     def _specs(self, weights: Weights) -> tuple[Any, Any, Any]:
         """Of the input, the weights and the results."""
@@ -107,9 +109,19 @@ class ShardedLinear:
         return mapped(*kept, gradients)
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _apply(layer: ShardedLinear, x: jax.Array, weights: Weights) -> Weights:
-    return layer.forward(x, weights)
+@partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _apply(layer: ShardedLinear, dtype: Any, x: jax.Array, weights: Weights) -> Weights:
+    return _apply_forward(layer, dtype, x, weights)[0]
 
 
-_apply.defvjp(lambda layer, x, weights: (layer.forward(x, weights), (x, weights)), ShardedLinear.backward)
+def _apply_forward(layer: ShardedLinear, dtype: Any, x: jax.Array, weights: Weights) -> tuple[Weights, Any]:
+    x = layer.rounded(x)
+    return layer.forward(x, weights), (x, weights)
+
+
+def _apply_backward(layer: ShardedLinear, dtype: Any, kept: Any, gradients: Weights) -> tuple[jax.Array, Weights]:
+    of_x, of_weights = layer.backward(kept, gradients)
+    return of_x.astype(dtype), of_weights
+
+
+_apply.defvjp(_apply_forward, _apply_backward)
