@@ -1,4 +1,8 @@
-"""The memory that a step needs on one device. `benchmarks/planning.py` holds it against the compiler's figure."""
+"""The memory that a step needs on one device.
+
+The terms are the arrays that a step holds. How many copies of each XLA keeps was fitted to its figures for 175 cases on
+CPU (`benchmarks/planning.py` with seeds 100 and 101), and is checked with other seeds.
+"""
 
 from typing import NamedTuple
 
@@ -17,61 +21,54 @@ class Memory(NamedTuple):
         return sum(self)
 
 
+# Copies that an update holds of the gathered model, of this device's blocks, and of its weights.
+_UPDATE_COPIES = {"adamw": (1, 0, 2), "shampoo": (4.5, 1.8, 0), "soap": (0.9, 1.4, 1.9), "muon": (1.4, 2.8, 0)}
+
+
 def _attention(shares: Shares) -> tuple[float, float]:
-    """What it keeps for the way back beyond its inputs, and the scores among that."""
-    model = shares.config.model
+    """Its scores, and each block of queries' own copy of the keys and values. A fused kernel has neither."""
+    model, edges = shares.config.model, query_edges(shares.config.model.context)
     if shares.compute.attention != "plain":
         return 0, 0
-    edges = query_edges(model.context)
-    seen = sum(edges[1:]) / (len(edges) - 1)  # keys that a query's block looks at, on average
-    scores = shares.wide(model.heads * seen)
-    heads = shares.wide(model.heads * model.head_size)
-    copies = heads * (2 * sum(edges[1:-1]) / model.context + (len(edges) > 2))  # each block's own keys and values
-    return scores * (2.25 if model.dropout else 1) + copies, scores
+    seen = sum(edges[1:]) / (len(edges) - 1)  # keys that a query looks at, on average
+    copies = sum(edges[1:-1]) / model.context + (len(edges) > 2) / 2
+    return shares.wide(model.heads * seen), copies * shares.wide(model.heads * model.head_size)
 
 
-def _block(shares: Shares) -> tuple[float, float]:
-    """What one block keeps for the way back, and what more it needs while it goes back."""
+def _kept_by_a_block(shares: Shares) -> float:
+    """For the way back."""
     model, compute = shares.config.model, shares.compute
     heads, hidden = shares.wide(model.heads * model.head_size), shares.wide(model.mlp_size)
-    attention, scores = _attention(shares)
-    operands = 2 * shares.stream + 5 * heads + hidden  # of matmuls
-    before_activation = hidden * (2 if model.block == "llama" else 1)
-    norms = 3 * shares.stream + 2 * heads * model.qk_norm + shares.stream * bool(model.dropout) / 2
-    if compute.precision == "bf16" and compute.platform != "cpu":
-        return norms + (operands + before_activation + attention) / 2 + scores / 2, max(hidden, 1.5 * scores)
-    if compute.precision == "bf16":  # a CPU keeps results in float32, and the weights once more in bf16
-        operands = operands * 0.7 + scores / 2 + shares.layer / 2 * (shares.mesh.replica_size == shares.mesh.pipeline)
-    return norms + operands + before_activation + attention, max(2 * hidden, 1.5 * scores, 8 * shares.stream)
+    scores, copies = _attention(shares)
+    stream = shares.stream * (5.5 if model.dropout else 5)
+    wide = (7 if model.qk_norm else 5) * heads + (3.5 if model.block == "llama" else 2.25) * hidden
+    wide += (2.4 if model.dropout else 1.15) * scores + copies
+    if compute.precision == "fp32":
+        return stream + wide
+    return stream + (wide - heads - hidden / 2 if compute.platform == "cpu" else wide / 2)  # a CPU's results are float32
 
 
 def _activations(shares: Shares) -> float:
-    model, mesh, in_flight = shares.config.model, shares.mesh, shares.division.in_flight
-    kept, scratch = _block(shares)
-    held = shares.ticks * shares.layers * (shares.stream if model.recompute else kept)
-    in_a_block = (
-        scratch
-        + (kept if model.recompute else 0)
-        + shares.layer * (mesh.fsdp * mesh.cube > 1) * mesh.fsdp * mesh.cube / 2
-    )
-    table = shares.table * mesh.fsdp * mesh.cube**2
-    logits = shares.wide(model.vocab or 0) * in_flight / mesh.pipeline
-    at_the_head = 2 * logits + table * (2 if table > shares.table else 1)
-    line = 3 * shares.ticks * shares.stream if mesh.pipeline > 1 else 0
-    return held + line + max(in_a_block, at_the_head)
+    model, mesh, division = shares.config.model, shares.mesh, shares.division
+    kept, scores, gathered = _kept_by_a_block(shares), _attention(shares)[0], mesh.fsdp * mesh.cube
+    a_tick = shares.layers * (shares.stream if model.recompute else kept) + 2 * shares.stream * (mesh.pipeline > 1)
+    in_a_block = 7 * shares.stream + 3 * scores + 0.7 * shares.layer * gathered * (gathered > 1)
+    if model.recompute:
+        in_a_block += kept - scores * (model.block == "gpt2")
+    logits = shares.wide(model.vocab or 0) * division.in_flight / mesh.pipeline
+    tables = 2 * (gathered > 1) + ((mesh.data or 1) > 1 and mesh.replica_size > mesh.pipeline)
+    at_the_head = 2 * logits + tables * shares.table * mesh.fsdp * mesh.cube**2
+    return shares.ticks * a_tick + max(in_a_block, at_the_head) + shares.layer * (division.rounds > 1)
 
 
 def _update(shares: Shares) -> float:
-    """The update and the moments, before they replace the old ones, and the replicas' mean gradient."""
-    weights, name = shares.weights, shares.config.optim.name
-    mean = weights if (shares.mesh.data or 1) > 1 else 0
-    if name == "adamw" and not shares.gathers_for_the_optimizer:
-        return 2 * weights + mean
-    return {"adamw": 1, "muon": 2, "soap": 2, "shampoo": 3}[name] * shares.whole_model + 2 * shares.blocks + mean
+    name = shares.config.optim.name
+    model, blocks, weights = _UPDATE_COPIES[name]
+    mean = name == "adamw" and (shares.mesh.data or 1) > 1  # of the replicas' gradients
+    gathered = shares.whole_model * shares.gathers_for_the_optimizer
+    return model * gathered + blocks * shares.blocks + (weights + mean) * shares.weights
 
 
 def memory(shares: Shares) -> Memory:
-    weights, activations = shares.weights, _activations(shares)
-    if shares.division.rounds == shares.mesh.pipeline == 1:  # gradients take the room that activations leave
-        activations -= min(shares.layers * shares.layer, activations) * (not shares.config.model.recompute)
-    return Memory(weights, shares.moments + shares.blocks, weights, round(max(activations, _update(shares))))
+    working = round(max(_activations(shares), _update(shares)))
+    return Memory(shares.weights, shares.moments + shares.blocks, shares.weights, working)
