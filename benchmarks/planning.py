@@ -1,6 +1,7 @@
 """`stoker plan`'s memory beside the compiler's own figure, for models and meshes drawn at random.
 
     python benchmarks/planning.py [--cases 60] [--seed 0] [--optimizers adamw shampoo soap muon]
+    python benchmarks/planning.py --presets tiny small gpt2
 
 It compiles for eight virtual CPU devices, and runs nothing.
 """
@@ -12,7 +13,7 @@ import statistics
 import jax
 
 from stoker.train import hardware
-from stoker.train.config_loading import build_config
+from stoker.train.config_loading import build_config, load_config
 from stoker.train.parallel.meshes import fitting
 from stoker.train.planning.compiling import compiled_memory
 from stoker.train.planning.memory import memory
@@ -38,16 +39,24 @@ def drawn(rng, optimizers):
     return values, config.model_copy(update={"mesh": rng.choice(list(fitting(config, rng.choice([1, 4, 8, 8, 8]))))})
 
 
+def of_presets(names):
+    for name in names:
+        config = load_config(name, ["precision=fp32", f"model.vocab={50257 if 'gpt2' in name else 256}"])
+        config = config.model_copy(update={"batch": -(-config.batch // 8) * 8})
+        yield from (({"preset": name}, config.model_copy(update={"mesh": mesh})) for mesh in fitting(config, 8))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", type=int, default=60)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--optimizers", nargs="+", default=["adamw"])
+    parser.add_argument("--presets", nargs="+", help="Every mesh of eight devices for these, in place of random cases")
     options = parser.parse_args()
     jax.config.update("jax_num_cpu_devices", 8)
     rng, misses = random.Random(options.seed), []
-    for _ in range(options.cases):
-        values, config = drawn(rng, options.optimizers)
+    cases = (drawn(rng, options.optimizers) for _ in range(options.cases))
+    for values, config in of_presets(options.presets) if options.presets else cases:
         planned = memory(Shares.of(config, hardware.compute_for(config))).total
         compiled = compiled_memory(config, jax.devices())
         misses.append(abs(planned / compiled - 1))

@@ -1,3 +1,4 @@
+import math
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -11,7 +12,8 @@ from stoker.common.units import duration, number
 if TYPE_CHECKING:
     from stoker.record.store import RunFolder
 
-_MAX_CONFIG_KEYS = 12
+_MAX_CONFIG_KEYS, _BAR_CELLS = 12, 40
+_SIZE = "info.parameters.total"
 _NOT_SETTINGS = ("run.id", "run.name")
 
 
@@ -28,6 +30,7 @@ def _facts(run: "RunFolder") -> dict[str, Any]:
         "project": info.project,
         "name": info.name,
         **{key: whole[key] for key in ("outcome", "cause", "roles", "throughput", "time")},
+        "parameters": report.history.config.get(_SIZE),
         "config": flattened(report.history.config),
         "metrics": {key: summary(series.latest()) for key, series in report.series.items()},
     }
@@ -50,6 +53,8 @@ def _print_table(runs: list[dict[str, Any]], settings: list[str], metrics: list[
     from stoker.doctor.terminal import plain, plain_table, table_console
 
     rows: dict[str, list[Any]] = {"outcome": [run["cause"] or run["outcome"] for run in runs]}
+    rows |= {"parameters": [run["parameters"] for run in runs]} if _SIZE in settings else {}
+    settings = [key for key in settings if not key.startswith("info.parameters.")]
     rows |= {key: [run["config"].get(key) for run in runs] for key in settings[:_MAX_CONFIG_KEYS]}
     rows["steps"] = [max((m["last_step"] or 0 for m in run["metrics"].values()), default=None) for run in runs]
     for key in metrics:
@@ -70,8 +75,26 @@ def _print_table(runs: list[dict[str, Any]], settings: list[str], metrics: list[
         print(f"{len(settings) - _MAX_CONFIG_KEYS} more settings differ. --json lists them.")
 
 
+def _print_sizes(runs: list[dict[str, Any]]) -> None:
+    """Size against the last loss, if the sizes differ."""
+    from stoker.doctor.terminal import plain, plain_table, table_console
+
+    key = next((key for role in ("eval_loss", "train_loss") for run in runs if (key := run["roles"][role])), "")
+    points = sorted(
+        (run["parameters"], run["metrics"][key]["last"], run["name"] or run["id"])
+        for run in runs
+        if isinstance(run["parameters"], int) and 0 < run["metrics"].get(key, {}).get("last", 0) < math.inf
+    )
+    if len({size for size, *_ in points}) > 1:
+        table, worst = plain_table("parameters", key, "", "", left=0), max(loss for _, loss, _ in points)
+        table.columns[2].justify = table.columns[3].justify = "left"
+        for size, loss, name in points:
+            table.add_row(f"{size:,}", number(loss), plain("█" * round(_BAR_CELLS * loss / worst), "cyan"), plain(name))
+        table_console().print(plain("\nSize against loss", "bold"), table, sep="\n")
+
+
 @click.command()
-@click.argument("runs", metavar="[RUN]...", nargs=-1)
+@click.argument("runs", metavar="[RUN_OR_GROUP]...", nargs=-1)
 @click.option("--metric", multiple=True, help="A metric to show, in place of the losses. The first orders the runs.")
 @filter_options
 @json_option
@@ -79,7 +102,9 @@ def compare(runs: tuple[str, ...], metric: tuple[str, ...], as_json: bool, **fil
     """Set runs side by side: the settings in which they differ, and their results."""
     from stoker.record.store import Store
 
-    found = [_facts(run) for run in ([Store().find(run) for run in runs] or selected_runs(filters))]
+    found = [
+        _facts(run) for run in ([run for name in runs for run in Store().run_or_group(name)] or selected_runs(filters))
+    ]
     if not found:
         raise UserError("There are no runs to compare.")
     known = {key for run in found for key in run["metrics"]}
@@ -96,3 +121,4 @@ def compare(runs: tuple[str, ...], metric: tuple[str, ...], as_json: bool, **fil
         print(strict_json({"differing": settings, "runs": found}))
     else:
         _print_table(found, settings, list(metric or losses))
+        _print_sizes(found)

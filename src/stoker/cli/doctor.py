@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from stoker.cli import targets
-from stoker.cli.shared import json_option, warn
+from stoker.cli.shared import json_option, settle_jobs, warn
 from stoker.common.errors import UserError
 from stoker.common.safetext import strict_json
 
@@ -151,7 +151,9 @@ def doctor(
 
             show_explanation(targets.only(opened.find(), "--explain"), options, as_json)
             return
-        reports, last = _diagnose_all(found := opened.find(), options, bool(html))
+        found = opened.find()
+        settle_jobs([one for one in found if not hasattr(one, "files")])
+        reports, last = _diagnose_all(found, options, bool(html))
         if not reports and found and not any(getattr(one, "found_in_folder", False) for one in found):
             raise UserError("None of these could be read.")
         if html:

@@ -71,7 +71,7 @@ def logs(
 
     with contextlib.suppress(KeyboardInterrupt):
         while True:
-            going_on = follow and is_live(run_state(folder))
+            going_on = follow and (is_live(state := run_state(folder)) or state == "queued")
             several = len(rank) != 1 and any(len(one.ranks()) > 1 for one in folder.attempts())
             lines = _counted(filter(wanted, reader.poll()), collapse)
             for line, count in lines if tail is None else deque(lines, tail):

@@ -11,7 +11,7 @@ from stoker.common.safetext import strict_json
 if TYPE_CHECKING:
     from stoker.record.store import RunFolder
 
-_STATES = ("running", "hung", "dead", "finished", "failed", "interrupted", "unknown")
+_STATES = ("queued", "running", "hung", "dead", "finished", "failed", "interrupted", "unknown")
 
 
 def filter_options(command: Callable[..., None]) -> Callable[..., None]:

@@ -5,6 +5,7 @@ import shutil
 
 import click
 
+from stoker.cli.shared import settle_jobs
 from stoker.common.errors import UserError
 from stoker.common.safetext import printable
 from stoker.common.units import counted
@@ -29,8 +30,11 @@ def tag(run: str, tags: tuple[str, ...], remove: bool) -> None:
 def rm(runs: tuple[str, ...], yes: bool) -> None:
     """Delete runs, with their checkpoints and files. Artifacts stay."""
     folders = list(dict.fromkeys(map(Store().find, runs)))
-    if live := next((folder for folder in folders if is_live(run_state(folder))), None):
-        raise UserError(f"Run '{live.info().id}' is still running. Stop it first.")
+    settle_jobs(folders)
+    if live := next((folder for folder in folders if is_live(state := run_state(folder)) or state == "queued"), None):
+        raise UserError(
+            f"Run '{live.info().id}' is still {'queued' if state == 'queued' else 'running'}. Stop it first."
+        )
     if not yes and not os.isatty(0):
         raise UserError("Add --yes to delete without being asked.")
     if yes or click.confirm(f"Delete {counted(len(folders), 'run')} for good?"):

@@ -2,11 +2,16 @@
 
 import importlib.util
 import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import click
 
 from stoker.common.errors import missing_extra
 from stoker.common.safetext import printable
+
+if TYPE_CHECKING:
+    from stoker.record.store import RunFolder
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON on stdout.")
 config_argument = click.argument("source", metavar="PRESET_OR_YAML")
@@ -24,6 +29,16 @@ def need_trainer(command: str) -> None:
     from stoker.train.allocator import keep_freed_memory
 
     keep_freed_memory()
+
+
+def settle_jobs(runs: "Sequence[RunFolder]") -> None:
+    """Before runs are judged: a job may have ended with no word in their record."""
+    from stoker.record.submission import jobs_of
+
+    if submitted := [run for run in runs if jobs_of(run)]:
+        from stoker.launch.slurm.board import settle_quietly
+
+        settle_quietly(submitted)
 
 
 def warn(message: str) -> None:

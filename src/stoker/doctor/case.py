@@ -8,8 +8,9 @@ import numpy as np
 
 from stoker.doctor.incidents import Incident, find_incidents
 from stoker.doctor.roles import find_roles, seconds_a_unit
-from stoker.record.history import Floats, History, Line, Series, line_of, source_and_line, source_of
+from stoker.record.history import Floats, History, Line, Series, Wait, line_of, source_and_line, source_of
 from stoker.record.meaning import LOSS_KEY_SETTING, is_eval, words
+from stoker.record.queueing import QueuedJob, jobs_in, queued_jobs
 
 _RANKS_RUN_ON_S = 30  # until a launcher ends them, other ranks may log on
 _GAUGES = ("lr", "samples_per_s", "tokens_per_s")  # a framework may stamp these where the script prints its loss bare
@@ -55,6 +56,31 @@ class Case:
         self.last_attempt = history.attempts[-1].number if history.attempts else 1
         # Stoker's trainer times its steps. For any other run, the times of its readings have to do.
         self.timed_itself = any(span.category == "steps" for attempt in history.attempts for span in attempt.spans)
+
+    @cached_property
+    def queue(self) -> dict[str, QueuedJob]:
+        """The jobs that its output speaks of."""
+        return jobs_in(self.history.facts) or queued_jobs(line for line in self.history.lines if "job" in line.text)
+
+    @cached_property
+    def waits(self) -> list[Wait]:
+        timed = ((name, job.wait, job.places) for name, job in self.queue.items())
+        return self.history.waits + [Wait(*wait, name, places) for name, wait, places in timed if wait]
+
+    @cached_property
+    def queued(self) -> list[tuple[float, float]]:
+        """The stretches in which any job waited."""
+        joined: list[tuple[float, float]] = []
+        for start, end, *_ in sorted(self.waits):
+            if joined and start <= joined[-1][1]:
+                start, before = joined.pop()
+                end = max(end, before)
+            joined.append((start, end))
+        return joined
+
+    @property
+    def queued_s(self) -> float:
+        return sum(end - start for start, end in self.queued)
 
     def role(self, name: str) -> Series | None:
         return self.series[key] if (key := self.roles[name]) else None

@@ -10,15 +10,17 @@ import numpy as np
 from stoker.common.safetext import printable
 from stoker.doctor.case import Case
 from stoker.doctor.finding import Finding
-from stoker.doctor.ledger import Ledger, measured_ledger
+from stoker.doctor.ledger import Ledger, measured_ledger, with_queue_time
 from stoker.doctor.log_ledger import log_ledger
 from stoker.doctor.throughput import throughput
 from stoker.doctor.verdict import judge
 from stoker.record.events import Outcome
 from stoker.record.history import History, Series, source_and_line
 from stoker.record.meaning import is_score
+from stoker.record.scripts import scripts_in
 
 MAX_QUOTE_CHARS = 500
+JOB_STAGES = ("requested", "granted", "ready", "ended")
 
 
 @dataclass(frozen=True)
@@ -44,13 +46,17 @@ class Report:
     def shows_training(self) -> bool:
         """Whether the input is of a training job at all: it has a result, a training bar, or an ending."""
         scored = any(is_score(key) or key == "progress" for key in self.series)
-        return not self.history.from_log or scored or bool(self.findings or self.roles["train_loss"])
+        return (
+            not self.history.from_log or scored or bool(self.findings or self.roles["train_loss"] or self.history.facts)
+        )
 
     @cached_property
     def _quotes(self) -> dict[int, str]:
         """Fetched together, since that may mean reading the log again."""
         places = {where for finding in self.findings for where in finding.places}
-        quotes = self.history.quote(places) if places else {}
+        lines = (script.lines() for script in scripts_in(self.history.facts).values())
+        quotes = {where: text for own in lines for where, text in own.items() if where in places}
+        quotes = (self.history.quote(rest) if (rest := places - quotes.keys()) else {}) | quotes
         return quotes | {where: self._readings_at(where) for where in places if not quotes.get(where)}
 
     def _readings_at(self, where: int) -> str:
@@ -79,6 +85,10 @@ class Report:
             "roles": self.roles,
             "throughput": self.throughput,
             "time": vars(self.time) if self.time else {"total_s": None, "by_category": {}},
+            "queue": [
+                {"job": name, "reason": job.reason or None} | {stage: getattr(job, stage) for stage in JOB_STAGES}
+                for name, job in self.case.queue.items()
+            ],
             "training_found": self.shows_training,
             "attempts": len(self.history.attempts),
             "skipped": self.history.skipped,
@@ -110,5 +120,6 @@ def diagnose(history: History) -> Report:
         case = Case(history)
         outcome, cause, findings = judge(case)
         ledger = measured_ledger(history) if case.timed_itself else log_ledger(case)
+        ledger = with_queue_time(ledger, history, case.queued)
         roles = {role: key for role, key in case.roles.items() if key or role.endswith("_loss")}
         return Report(history, outcome, cause, findings, case.series, roles, throughput(case), ledger, case)

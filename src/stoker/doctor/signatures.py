@@ -27,20 +27,21 @@ SIGNATURES = (  # the first that matches counts
     Signature(
         "time-limit",
         "verdict",
-        r"due to time limit|job killed: walltime|term_runlimit|deadlineexceeded|\bjob .{0,30}timed.out",
+        r"due to time limit|job killed: walltime|term_runlimit|deadlineexceeded|\bjob .{0,30}timed.out"
+        r"|job \S+ ended as (?:timeout|deadline)",
     ),
     Signature(
         "preempted",
         "verdict",
         r"due to preemption|due to job requeue|term_preempt|(?:job|pod|instance|vm|node) (?:\S+ )?(?:was|has been"
-        r"|is being) preempted|spot (?:instance )?interruption",
+        r"|is being) preempted|spot (?:instance )?interruption|job \S+ ended as preempted",
     ),
     Signature("node-failure", "verdict", r"due to node failure|node failure on|\bnode_fail\b"),
     Signature(
         "host-oom",
         "verdict",
         r"oom[-_]kill event|task \S+ out of memory|exceeded (?:job|step) memory limit|oomkilled|term_memlimit"
-        r"|out of memory: kill(?:ed)? process|due to the node running low on memory",
+        r"|out of memory: kill(?:ed)? process|due to the node running low on memory|ended as out_of_memory",
     ),
     Signature(
         "host-oom",
@@ -120,7 +121,7 @@ SIGNATURES = (  # the first that matches counts
         "cancelled",
         "stop",
         r"\*\*\* (?:job|step) \S+ (?:on \S+ )?cancelled|keyboardinterrupt|received (?:signals\.\w+|\d+) death signal"
-        r"|signalexception"
+        r"|signalexception|job \S+ ended as cancelled"
         r"|received sig(?:term|int)|forcing job termination|term_owner|(?:^|: )terminated\s*$|stopped by sig[a-z]+",
     ),
     Signature(
@@ -172,6 +173,7 @@ _CUES = (
     *("stop", "overflow", "recompil", "cache_size", "compil", "checkpoint", "saving", "saved", "evaluat", "validat"),
     *("finish", "complete", "done", "train_runtime", "has no attribute", "before assignment", "not defined"),
     *("not subscriptable", "not callable", "not iterable", "out of range", "by zero", "mismatch", "ignored", "worker"),
+    *("queued and", "batch job", "ready for job"),
 )
 _NAMED_CLASS = re.compile(r"(?:^|[\]:] )(?:[a-z_]\w*\.)+[A-Z]\w+(?:: |$)")
 _EXCEPTION = re.compile(

@@ -13,13 +13,19 @@ from stoker.common.units import counted, duration, number
 from stoker.doctor import chart
 from stoker.doctor.finding import Finding
 from stoker.doctor.ledger import Ledger
-from stoker.doctor.report import Report, summary
+from stoker.doctor.report import JOB_STAGES, Report, summary
+from stoker.record.history import FIRST_DATED_TIME
+from stoker.record.job_history import QUEUED
 from stoker.record.loading import VANISHED
+from stoker.record.queueing import TOPIC as QUEUE_TOPIC
+from stoker.record.queueing import QueuedJob
 
 OUTCOME_STYLES = {"finished": "green", "running": "cyan", "failed": "red", "interrupted": "yellow", "unknown": "none"}
+OUTCOME_STYLES["queued"] = "blue"
 _SEVERITY_STYLES = {"error": "bold red", "warning": "bold yellow", "info": "bold"}
 NO_TRAINING = "No training readings were found. `stoker doctor --explain` shows how the lines were read."
 _MAX_METRICS = 14
+_MAX_JOBS = 50
 _BAR_CELLS = 30
 
 
@@ -44,6 +50,14 @@ def plain_table(*headers: str, left: int = 1) -> Table:
 def outcome_in_words(report: Report) -> str:
     if report.history.attempts and report.history.attempts[-1].reason == VANISHED:
         return "dead"
+    if report.history.attempts and report.history.attempts[-1].reason == QUEUED:
+        return "queued"
+    if report.outcome == "unknown" and not report.series and report.history.facts:
+        return (
+            "a recording"
+            if QUEUE_TOPIC in report.history.facts
+            else "a job script" + " with no bug found" * (not report.findings)
+        )
     return "the log stops" if report.outcome == "unknown" else report.outcome
 
 
@@ -120,6 +134,16 @@ def _time_table(ledger: Ledger) -> Table:
     return table
 
 
+def _queue_table(jobs: dict[str, QueuedJob], report: Report) -> Table:
+    """Times count from the start of a recording, or of a log that has dates."""
+    start = report.history.attempts[0].start or 0
+    origin, table = start if start > FIRST_DATED_TIME else 0, plain_table("job", *JOB_STAGES)
+    for name, job in list(jobs.items())[:_MAX_JOBS]:
+        times = (getattr(job, stage) for stage in JOB_STAGES)
+        table.add_row(name, *("" if time is None else duration(time - origin) for time in times))
+    return table
+
+
 def print_finding(console: Console, report: Report, finding: Finding) -> None:
     label = "Cause" if finding is report.cause else finding.severity.capitalize()
     console.print(plain(f"\n{label}: {finding.kind}", _SEVERITY_STYLES[finding.severity]))
@@ -136,7 +160,7 @@ def print_finding(console: Console, report: Report, finding: Finding) -> None:
 def print_report(console: Console, report: Report, all_metrics: bool = False) -> None:
     outcome = Text(outcome_in_words(report), OUTCOME_STYLES[report.outcome])
     console.print(Text.assemble(plain(f"{report.history.name}: "), outcome, headline(report), style="bold"))
-    if not report.series and report.history.from_log:
+    if not report.series and report.history.from_log and not report.history.facts:
         console.print(Text(NO_TRAINING))
     for finding in report.findings:
         print_finding(console, report, finding)
@@ -150,6 +174,8 @@ def print_report(console: Console, report: Report, all_metrics: bool = False) ->
         console.print("", table, sep="\n")
         if len(shown) < len(keys):
             console.print(Text(f"and {len(keys) - len(shown):,} more: --all-metrics lists them", "dim"))
+    if timed := {name: job for name, job in report.case.queue.items() if job.requested or job.granted}:
+        console.print("", _queue_table(timed, report), sep="\n")
     if report.time:
         console.print(Text("\nWhere the time went", "bold"), _time_table(report.time), sep="\n")
     if rates := throughput_line(report):

@@ -152,6 +152,14 @@ def _redone(case: Case) -> dict[int, Redone]:
     return found
 
 
+def _add_waits(stretches: Stretches, queued: list[tuple[float, float]], since: float, start: float, end: float) -> None:
+    """What precedes a rank's start is `down`, but for its time in a queue."""
+    for begin, stop in (wait for wait in queued if wait[1] > since and wait[0] < end):
+        stretches["down"].append((min(since, start), min(max(begin, since), start)))
+        stretches["queued"].append((max(begin, since), since := min(stop, end)))
+    stretches["down"].append((min(since, start), start))
+
+
 def timeline(case: Case, ending: Outcome) -> Timeline | None:
     """`ending` is the verdict on the last attempt."""
     clock, redone = None if case.timed_itself else _clock(case), _redone(case)
@@ -172,8 +180,12 @@ def timeline(case: Case, ending: Outcome) -> Timeline | None:
                 stretches = _of_readings(case, own, life, redone[attempt.number])
             else:
                 stretches = _of_spans(life.spans, redone[attempt.number][0])
-            since = life.start if ended is None else min(ended, life.start)
-            stretches["down"].append((since, life.start))
+            since = (
+                min(life.start, case.queued[0][0] if case.queued else life.start)
+                if ended is None
+                else min(ended, life.start)
+            )
+            _add_waits(stretches, case.queued, since, life.start, life.end)
             outcome = ending if attempt.number == case.last_attempt else attempt.outcome
             outcome = outcome if life.outcome == "unknown" else life.outcome
             planned.append(

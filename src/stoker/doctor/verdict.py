@@ -6,7 +6,7 @@ from stoker.common.units import counted, duration
 from stoker.doctor.case import Case
 from stoker.doctor.finding import Finding
 from stoker.doctor.log_ledger import unsaved_work
-from stoker.doctor.rules import curves, death, errors, notes, process, ruin, speed
+from stoker.doctor.rules import curves, death, errors, job_scripts, notes, process, ruin, scheduling, speed
 from stoker.record.events import Outcome
 
 Rule = Callable[[Case], Iterator[Finding]]
@@ -33,6 +33,9 @@ REMARKS: tuple[Rule, ...] = (
     speed.periodic_stalls,
     curves.overfitting,
     curves.loss_spikes,
+    job_scripts.script_bugs,
+    scheduling.planned_requeues,
+    scheduling.queue_wait,
 )
 _FROM_OUTSIDE = ("time-limit", "preempted", "cancelled", "node-failure")
 _SEVERITIES = ("error", "warning", "info")

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 import tempfile
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -17,11 +18,12 @@ from stoker.ingest.jobs import Job
 from stoker.ingest.naming import COMMON_NAMES
 from stoker.ingest.options import Options
 from stoker.ingest.reading import Reading, read_job
-from stoker.record.events import FORMAT, Config, Console, Event, Exit, Metrics, Origin, Outcome, Start
-from stoker.record.files import EventReader, append_events, last_events
-from stoker.record.history import MAX_PIECE, NO_RANK, History, Line, in_order, source_and_line
+from stoker.record import queueing, scripts
+from stoker.record.events import FORMAT, Config, Console, Event, Exit, Facts, File, Metrics, Origin, Outcome, Start
+from stoker.record.files import EventReader, append_events, last_events, write_atomically
+from stoker.record.history import MAX_PIECE, NO_RANK, History, Line, in_order, place, source_and_line
 from stoker.record.loading import origin_place
-from stoker.record.store import RunFolder, RunInfo, Store
+from stoker.record.store import RunFolder, RunInfo, Store, folder_name
 
 _PROBES = 20  # stored events that are compared with the log, to tell a grown file from another file
 
@@ -152,6 +154,44 @@ def _append(run: RunFolder, history: History, events: Iterable[tuple[int, Event]
         append_events(file, itertools.chain(opening, (event for _, event in group)))
 
 
+def _findings(run: RunFolder, reading: Reading, stored_index: list[int]) -> Iterator[Event]:
+    """Scripts, jobs and files that the run does not have yet. A recording's files are written as it goes."""
+
+    def stored(where: int) -> int:
+        return where + place(stored_index[source := source_and_line(where)[0]] - source, 0)
+
+    facts, file = reading.history.facts, run.attempt(1).events_file(0)
+    found = {
+        scripts.TOPIC: {
+            name: msgspec.structs.replace(one, place=stored(one.place))
+            for name, one in scripts.scripts_in(facts).items()
+        },
+        queueing.TOPIC: {
+            name: msgspec.structs.replace(one, places=list(map(stored, one.places)))
+            for name, one in queueing.jobs_in(facts).items()
+        },
+    }
+    earlier = EventReader(file).poll() if facts and file.exists() else ()
+    known: dict[str, Any] = {event.topic: event.values for event in earlier if isinstance(event, Facts)}
+    for topic in facts:
+        if (values := msgspec.to_builtins(found[topic])) != known.get(topic):
+            yield Facts(None, topic, values)  # type: ignore[arg-type]
+    for name, text in (item for part, _ in reading.parts for item in part.scan.files.items()):
+        parts = [
+            folder_name(part) if part in (".", "..") or len(part.encode()) > 200 or not part.isprintable() else part
+            for part in re.split(r"[/\\]+", name)
+            if part
+        ]
+        target, content = run.path.joinpath("files", *parts or ["unnamed"]), text.encode()
+        try:
+            if not target.exists() or target.read_bytes() != content:
+                target.parent.mkdir(parents=True, exist_ok=True)
+                write_atomically(target, content)
+                yield File(None, "/".join(parts), len(content))
+        except OSError as error:  # such as a name that is a file once and a folder later
+            reading.history.skipped.append(f"the file {name}: {error.strerror}")
+
+
 def _write(run: RunFolder, reading: Reading, spool: _Spool, names: list[str], outcome: Outcome) -> tuple[int, int]:
     history, stored_names = reading.history, run.info().sources
     stored_index = [stored_names.index(name) for name in names]
@@ -177,6 +217,7 @@ def _write(run: RunFolder, reading: Reading, spool: _Spool, names: list[str], ou
     )
     _append(run, history, new(console), console=True)
     _append(run, history, new(_metrics(history, stored_index)))
+    _append(run, history, ((1, event) for event in _findings(run, reading, stored_index)))
     for attempt in history.attempts:
         last = attempt is history.attempts[-1]
         ending, file = Exit(attempt.end, outcome if last else "unknown"), run.attempt(attempt.number).events_file(0)

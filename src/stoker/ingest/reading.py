@@ -75,8 +75,10 @@ def _quote(sources: list[Source], history: History, places: Iterable[int]) -> di
     wanted = set(places)
     found = {line.place: line.text.strip() for line in history.lines if line.place in wanted}
     for index in {source_and_line(where)[0] for where in wanted - set(found)}:
-        if texts := sources[index].texts:
-            here = [where for where in wanted - set(found) if source_and_line(where)[0] == index]
+        here = [where for where in wanted - set(found) if source_and_line(where)[0] == index]
+        if quote := sources[index].quote:
+            found |= quote(here)
+        elif texts := sources[index].texts:
             found |= terminal.quote(terminal.blocks(texts(), index, []), here)
     return found
 
@@ -109,6 +111,8 @@ def read_job(job: Job, options: Options) -> Reading:
     for part, source in parts:
         history.lines += map(reading.placed, part.scan.lines)
         history.config |= part.scan.config
+        for topic, values in part.scan.facts.items():
+            history.facts.setdefault(topic, {}).update(values)
         history.skipped += [
             text + f" ({source.name})" * (len(job.files) > 1) for text in dict.fromkeys(part.scan.skipped)
         ]

@@ -91,6 +91,8 @@ class Scan:
     last_stamp: int = -1  # the place of the line that showed the last time
     outcome: Outcome = "unknown"
     config: dict[str, Any] = field(default_factory=dict)
+    facts: dict[str, dict[str, Any]] = field(default_factory=dict)  # by topic
+    files: dict[str, str] = field(default_factory=dict)  # of a recording, by their names
     unread: list[Unread] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
 

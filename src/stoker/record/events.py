@@ -76,9 +76,9 @@ class Heartbeat(Event, tag="heartbeat"):
 
 
 class Facts(Event, tag="facts"):
-    """`summary` values that were set by hand, the `environment`, or a `metric`'s definition by its name."""
+    """`summary` values that were set by hand, the `environment`, a `metric`'s definition, or what an import found."""
 
-    topic: Literal["summary", "environment", "metric"]
+    topic: Literal["summary", "environment", "metric", "scripts", "queue"]
     values: dict[str, Any]
 
 

@@ -153,6 +153,22 @@ class PlacedNote(NamedTuple):
     attempt: int
 
 
+class Wait(NamedTuple):
+    """In a scheduler's queue."""
+
+    start: float
+    end: float
+    job: str
+    places: list[int]
+
+
+class Requeue(NamedTuple):
+    attempt: int  # that it followed
+    cause: str
+    text: str
+    place: int
+
+
 @dataclass
 class History:
     name: str
@@ -165,6 +181,8 @@ class History:
     facts: dict[str, dict[str, Any]] = field(default_factory=dict)  # by topic
     system: dict[str, Series] = field(default_factory=dict)
     attachments: list[Media | File | Lineage] = field(default_factory=list)
+    waits: list[Wait] = field(default_factory=list)
+    requeues: list[Requeue] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)  # what could not be read, in words
     quote: Callable[[Iterable[int]], dict[int, str]] = lambda places: {}  # the text at each of these places
     from_log: bool = False  # read from somebody's log, not recorded as it ran

@@ -12,6 +12,7 @@ from stoker.common.errors import UserError
 from stoker.record.events import Exit, Heartbeat, Metrics, Outcome, Start
 from stoker.record.files import EventReader, encode_line, last_events
 from stoker.record.store import AttemptFolder, RunFolder
+from stoker.record.submission import Stage, current_stage, jobs_of
 
 HANG_S = float(os.environ.get("STOKER_HANG_S") or 600)  # the least idleness that counts as hung
 HEARTBEAT_S = min(10.0, HANG_S / 10)
@@ -79,13 +80,19 @@ def attempt_state(attempt: AttemptFolder) -> tuple[State, float]:
     return next((state for state in worst_first if any(rank.state == state for rank in ranks)), "unknown"), 0.0
 
 
-def run_state(run: RunFolder) -> State:
+def run_state(run: RunFolder) -> State | Literal["queued"]:
+    if stage := current_stage(run):
+        return "running" if stage.kind in ("allocated", "released", "said") else stage.kind
     attempts = run.attempts()
     return attempt_state(attempts[-1])[0] if attempts else "unknown"
 
 
-def is_live(state: State) -> bool:
+def is_live(state: str) -> bool:
     return state in ("running", "hung")
+
+
+def _stages(run: RunFolder) -> list[Stage]:
+    return [stage for job in jobs_of(run) for stage in job.stages().values()]
 
 
 def refuse_if_running(run: RunFolder, hosts_that_ask: Collection[str] = ()) -> int:
@@ -93,6 +100,8 @@ def refuse_if_running(run: RunFolder, hosts_that_ask: Collection[str] = ()) -> i
     attempts = run.attempts() if run.path.is_dir() else []
     if not attempts:
         return 0
+    if any(stage.kind == "released" and stage.attempts >= attempts[-1].number for stage in _stages(run)):
+        return attempts[-1].number  # its job has seen it end
     for rank in attempts[-1].ranks():
         state, start, *_ = rank_state(attempts[-1], rank)
         if is_live(state) and start and (start.host == socket.gethostname() or start.host not in hosts_that_ask):

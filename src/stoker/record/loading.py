@@ -29,6 +29,7 @@ from stoker.record.events import (
 )
 from stoker.record.files import EventReader
 from stoker.record.history import NO_RANK, Attempt, History, Life, Line, PlacedNote, Series, place, source_and_line
+from stoker.record.job_history import add_jobs
 from stoker.record.keeper import LineKeeper, Notable
 from stoker.record.liveness import State, attempt_state
 from stoker.record.store import AttemptFolder, RunFolder
@@ -188,6 +189,7 @@ class _Loader:
             (history.system if of_system else history.series)[key] = self.series(pairs)
         history.lines = self.keeper.lines()
         history.skipped += self.keeper.losses()
+        add_jobs(history, self.run)
         return history
 
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 import numpy as np
@@ -90,7 +90,7 @@ class StoredRun:
         return load_run(self.folder, lambda text: False)
 
     @property
-    def state(self) -> State:
+    def state(self) -> "State | Literal['queued']":
         return run_state(self.folder)
 
     @property

@@ -48,7 +48,7 @@ def folder_name(name: str) -> str:
     return f"{re.sub(r'[^A-Za-z0-9_]+', '-', name).strip('-')[:60]}~{digest}"
 
 
-def _numbered(folder: Path, prefix: str, suffix: str = "") -> dict[int, Path]:
+def numbered(folder: Path, prefix: str, suffix: str = "") -> dict[int, Path]:
     pattern = re.compile(rf"{prefix}-(\d+){re.escape(suffix)}")
     found = {int(match[1]): path for path in folder.iterdir() if (match := pattern.fullmatch(path.name))}
     return dict(sorted(found.items()))
@@ -66,7 +66,7 @@ class AttemptFolder:
         return self.path / f"rank-{rank}.console.jsonl"
 
     def ranks(self) -> list[int]:
-        return list(_numbered(self.path, "rank", ".events.jsonl"))
+        return list(numbered(self.path, "rank", ".events.jsonl"))
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class RunFolder:
 
     @staticmethod
     def is_run(path: Path) -> bool:
-        return (path / "run.json").is_file() and any(path.glob("attempt-*"))
+        return (path / "run.json").is_file() and (any(path.glob("attempt-*")) or any(path.glob("job-*/job.json")))
 
     @property
     def checkpoints(self) -> Path:
@@ -116,7 +116,7 @@ class RunFolder:
         return AttemptFolder(self.path / f"attempt-{number}", number)
 
     def attempts(self) -> list[AttemptFolder]:
-        return [AttemptFolder(path, number) for number, path in _numbered(self.path, "attempt").items()]
+        return [AttemptFolder(path, number) for number, path in numbered(self.path, "attempt").items()]
 
 
 class Store:
@@ -142,6 +142,11 @@ class Store:
         splits = [(reference[:at], reference[at + 1 :]) for at, char in enumerate(reference) if char == "/"]
         found += [path for split in splits if ((path := self.folder(*split).path) / "run.json").is_file()]
         return [RunFolder(path) for path in found]
+
+    def run_or_group(self, name: str) -> list[RunFolder]:
+        """A run wins over a group of the same name."""
+        members = [] if self.matches(name) else [run for run in self.runs() if run.info().group == name]
+        return sorted(members, key=lambda run: run.info().created) or [self.find(name)]
 
     def find(self, reference: str) -> RunFolder:
         """A run by its id, by `PROJECT/ID`, or by the path of its folder."""

@@ -9,7 +9,7 @@ import msgspec
 
 from stoker.common.errors import UserError
 from stoker.record.events import Start
-from stoker.record.liveness import RankState, begin_attempt, is_live, join_attempt, rank_state, run_state
+from stoker.record.liveness import RankState, attempt_state, begin_attempt, is_live, join_attempt, rank_state, run_state
 from stoker.record.store import AttemptFolder, RunFolder, RunInfo, Store, new_run_id
 from stoker.track.launcher import Launch
 
@@ -58,7 +58,7 @@ def _seat(store: Store, info: RunInfo, launch: Launch, start: Start, resume: str
         if not attempt and resume == "must":
             raise UserError(f"There is no run '{info.id}' in project '{info.project}' of {store.root} to resume.")
         restarted = other and other.start and other.start.job == launch.job and launch.follows(other.start.launch)
-        if attempt and launch.world == 1 and not restarted and is_live(run_state(run)):  # another writer to a live run
+        if attempt and launch.world == 1 and not restarted and is_live(attempt_state(attempt)[0]):  # another writer
             free = itertools.count(max(attempt.ranks()) + 1)
             return Seat(run, attempt, next(rank for rank in free if join_attempt(attempt, rank, start)))
         store.open_run(info)

@@ -9,40 +9,20 @@ import pydantic
 import yaml
 
 from stoker.common.errors import UserError, did_you_mean
-from stoker.common.textfile import decode_whole
+from stoker.common.yamlfile import NULLS, compose, read_node, scalar
 from stoker.train.config import KEYS, OPTIMIZERS, READ_BY, Config
 
 PRESETS = {file.stem: file for file in sorted(Path(__file__).with_name("presets").glob("*.yaml"))}
-MAX_FILE_BYTES = 256 << 10
-MAX_NESTING = 8
 MAX_BASES = 8
 
-# YAML would read the id 007 as 7, the name `no` as false and 3e-4 as text. So scalars stay text until a key types them.
-_NULLS = ("null", "Null", "NULL", "~", "")
 _SECTIONS = {key.partition(".")[0] for key in KEYS if "." in key}
 _LISTS = ("data.path", "data.val_path", "log.hooks", "run.tags")
 _SCIENTIFIC = re.compile(r"\d+(\.\d*)?[eE]\+?\d{1,2}")
 
 
-def _compose(text: str, origin: str) -> yaml.Node | None:
-    try:
-        depth = 0
-        for event in yaml.parse(text):
-            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-            if depth > MAX_NESTING:
-                raise UserError(f"{origin} nests deeper than {MAX_NESTING} levels.")
-        node: yaml.Node | None = yaml.compose(text)
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UserError(f"{origin}{line} is not valid YAML: {error.problem}.") from error
-    except yaml.YAMLError as error:
-        raise UserError(f"{origin} is not YAML text.") from error
-    return node
-
-
 def _value(key: str, node: yaml.Node) -> Any:
     if isinstance(node, yaml.ScalarNode):
-        return None if node.style is None and node.value in _NULLS else node.value
+        return scalar(node)
     if isinstance(node, yaml.SequenceNode) and all(isinstance(item, yaml.ScalarNode) for item in node.value):
         return [item.value for item in node.value]
     raise UserError(f"{key} takes a value or a plain list of values.")
@@ -90,11 +70,7 @@ def _read(source: str, folder: Path, depth: int = 0) -> dict[str, Any]:
         raise UserError(f"'{source}' is neither a preset ({', '.join(PRESETS)}) nor a YAML file.{hint}")
     if depth > MAX_BASES:
         raise UserError(f"{file}: `base` leads through more than {MAX_BASES} files, or in a circle.")
-    with file.open("rb") as stream:
-        content = stream.read(MAX_FILE_BYTES + 1)
-    if len(content) > MAX_FILE_BYTES:
-        raise UserError(f"{file} is over {MAX_FILE_BYTES >> 10} KiB, too large for a config. Data goes in data.path=.")
-    node = _compose(decode_whole(content).replace("\xa0", " "), str(file))
+    node = read_node(file, " Data goes in data.path=.")
     if not isinstance(node, yaml.MappingNode):
         raise UserError(f"{file} should hold `key: value` lines, such as `steps: 1000`.")
     values: dict[str, Any] = {}
@@ -113,9 +89,9 @@ def parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
         if not equals:
             raise UserError(f"'{override}' should be key=value, such as optim.lr=3e-4. Quote a glob that is a value.")
         if _known(key) in _LISTS and text.startswith("[") and text.endswith("]"):
-            values[key] = _value(key, _compose(text, key) or yaml.ScalarNode("", ""))
+            values[key] = _value(key, compose(text, key) or yaml.ScalarNode("", ""))
         else:
-            values[key] = None if text in _NULLS and key != "sample.prompt" else text
+            values[key] = None if text in NULLS and key != "sample.prompt" else text
     return values
 
 

@@ -16,7 +16,7 @@ def load_hook(name: str) -> Hook:
     if not colon:
         raise UserError(f"log.hooks: '{name}' should be MODULE:FUNCTION.")
     if (here := str(Path.cwd())) not in sys.path:
-        sys.path.append(here)
+        sys.path.append(here)  # last, so that a job's copy of the code comes first
     try:
         hook: Hook = getattr(importlib.import_module(module), function)
     except Exception as error:  # importing runs the user's code

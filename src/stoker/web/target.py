@@ -27,9 +27,12 @@ class Target(msgspec.Struct, frozen=True):
         """Those that hold its events or lines."""
         if self.logs is not None:
             return [Path(os.fsdecode(log.path)) for log in self.logs]
-        attempts = [entry.path for entry in os.scandir(self.path) if entry.name.startswith("attempt-")]
+        folders = [entry.path for entry in os.scandir(self.path) if entry.name.startswith(("attempt-", "job-"))]
         return sorted(
-            Path(entry.path) for folder in attempts for entry in os.scandir(folder) if entry.name.startswith("rank-")
+            Path(entry.path)
+            for folder in folders
+            for entry in os.scandir(folder)
+            if entry.name.startswith(("rank-", "stages.", "job.json"))
         )
 
 

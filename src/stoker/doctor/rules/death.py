@@ -81,8 +81,8 @@ def _root(final: list[Incident]) -> tuple[Incident, bool]:
 def _rank(root: Incident) -> int | None:
     if root.role in ("fault", "crash"):
         return root.line.rank
-    named = re.search(r"local_rank: (\d+) \(pid", root.line.text)
-    return int(named[1]) if named and root.kind != "cancelled" and root.line.rank is None else None
+    named = re.search(r"local_rank: (\d+) \(pid|^srun: error: \S+ task (\d+): ", root.line.text)
+    return int(named[1] or named[2]) if named and root.kind != "cancelled" and root.line.rank is None else None
 
 
 def _detail(case: Case, root: Incident, alike: list[Incident]) -> str:
@@ -187,8 +187,11 @@ def deaths(case: Case) -> Iterator[Finding]:
             yield finding
         else:
             earlier.setdefault(finding.kind, []).append(finding)
+    planned = {one.attempt for one in case.history.requeues if one.cause in ("time-limit", "preempted")}
     for attempt, incidents in groupby(case.incidents, lambda incident: incident.line.attempt):
-        if attempt in witnessed or not (final := [incident for incident in incidents if is_final(case, incident)]):
+        if attempt in {*witnessed, *planned} or not (
+            final := [incident for incident in incidents if is_final(case, incident)]
+        ):
             continue
         finding = _finding(case, final := _recent(final))
         if attempt != case.last_attempt:

@@ -3,17 +3,20 @@
 import math
 from collections.abc import Iterable
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from stoker.ingest.console.asides import MAX_SAMPLE_LINES
 from stoker.ingest.console.clock import Clock, filled
+from stoker.ingest.console.echoes import Echoes
 from stoker.ingest.console.plan import NO_HEAD, Field
 from stoker.ingest.console.rows import Planner, Rows
 from stoker.ingest.console.terminal import MAX_LINE_CHARS, Block, blocks
 from stoker.ingest.console.torn import torn_chars
 from stoker.ingest.options import Options
 from stoker.ingest.sheet import Form, Scan, Unread
+from stoker.record import scripts
 from stoker.record.history import Floats, Ints, Line, line_of, source_and_line
 from stoker.record.keeper import LineKeeper
 
@@ -32,6 +35,7 @@ class Scanner:
         self._keeper, self._clock = LineKeeper(), Clock()
         self._sample_lines_left = 0
         self._recent: list[str] = []
+        self._echoes = Echoes()
 
     def _lines(self, block: Block) -> list[str]:
         lines = block.text.split("\n")
@@ -56,8 +60,8 @@ class Scanner:
         inside: Mask = (left >= 0) & (opened < index)
         return inside | rows.flags(lambda plan: plan.is_sample)
 
-    def _times_and_ranks(self, rows: Rows, places: Ints, samples: Mask) -> tuple[Floats, Floats]:
-        """The last time shown up to each line, and its rank."""
+    def _times_and_ranks(self, rows: Rows, places: Ints, samples: Mask, known: Floats | None) -> tuple[Floats, Floats]:
+        """The last time shown up to each line, unless its time is `known`, and its rank."""
         scan = self.scan
         own, ranks = np.full(len(places), np.nan), np.full(len(places), np.nan)
         if len(headed := np.flatnonzero(rows.flags(lambda plan: plan.head is not NO_HEAD) & ~samples)):
@@ -65,6 +69,7 @@ class Scanner:
             ranks[headed] = np.where((parts[:, -1] >= 0) & (parts[:, -1] < 2**31), parts[:, -1], np.nan)
             if (stamped := np.isfinite(parts[:, 3])).any():
                 own[headed[stamped]] = self._clock.seconds(parts[stamped, :-1])
+        own = own if known is None else known
         times = filled(own, scan.last_time)
         if np.isfinite(own).any():
             before = np.append(scan.last_time, times[:-1])
@@ -104,14 +109,15 @@ class Scanner:
                 elif len(self._unread) < MAX_UNREAD_SHAPES:
                     self._unread[plan.skeleton] = Unread(count, int(places[row]), lines[row].strip()[:_EXAMPLE_CHARS])
 
-    def feed(self, block: Block) -> None:
+    def feed(self, block: Block, known_times: Floats | None = None) -> None:
         if block.text.isspace():
             return
         lines, places = self._lines(block), block.places
         self._planner = self._planner or Planner(self._options, block.text[-100_000:])
         rows = self._planner.rows(lines)
         samples = self._samples(rows)
-        times, ranks = self._times_and_ranks(rows, places, samples)
+        times, ranks = self._times_and_ranks(rows, places, samples, known_times)
+        self._echoes.feed(block.text, lines, places)
         self._collect_readings(rows, places, lines, samples, np.column_stack((times, ranks)))
         self._note_unread(rows, places, lines)
         self.scan.resumes += places[rows.flags(lambda plan: plan.resumes) & ~samples].tolist()
@@ -132,9 +138,15 @@ class Scanner:
                 every_line(line_at(row), bool(samples[row]))
 
     def read(self, texts: Iterable[str], source: int) -> Scan:
-        scan = self.scan
-        for block in blocks(texts, source, scan.skipped):
+        for block in blocks(texts, source, self.scan.skipped):
             self.feed(block)
+        return self.finish()
+
+    def finish(self) -> Scan:
+        scan = self.scan
+        self._echoes.close()
+        if self._echoes.found:
+            scan.facts[scripts.TOPIC] = msgspec.to_builtins(self._echoes.found)
         scan.lines, scan.unread = self._keeper.lines(), list(self._unread.values())
         scan.skipped += self._keeper.losses()
         return scan

@@ -1,7 +1,7 @@
 """The memory that a step needs on one device.
 
-The terms are the arrays that a step holds. How many copies of each XLA keeps was fitted to its figures for 175 cases on
-CPU (`benchmarks/planning.py` with seeds 100 and 101), and is checked with other seeds.
+The terms are the arrays that a step holds. How many copies of each XLA keeps was fitted to its figures for 230 cases on
+CPU (`benchmarks/planning.py` with seeds 0, 1, 100 and 101), and is checked with other seeds.
 """
 
 from typing import NamedTuple
@@ -45,7 +45,9 @@ def _kept_by_a_block(shares: Shares) -> float:
     wide += (2.4 if model.dropout else 1.15) * scores + copies
     if compute.precision == "fp32":
         return stream + wide
-    return stream + (wide - heads - hidden / 2 if compute.platform == "cpu" else wide / 2)  # a CPU's results are float32
+    return stream + (
+        wide - heads - hidden / 2 if compute.platform == "cpu" else wide / 2
+    )  # a CPU's results are float32
 
 
 def _activations(shares: Shares) -> float:
@@ -56,8 +58,9 @@ def _activations(shares: Shares) -> float:
     if model.recompute:
         in_a_block += kept - scores * (model.block == "gpt2")
     logits = shares.wide(model.vocab or 0) * division.in_flight / mesh.pipeline
-    tables = 2 * (gathered > 1) + ((mesh.data or 1) > 1 and mesh.replica_size > mesh.pipeline)
-    at_the_head = 2 * logits + tables * shares.table * mesh.fsdp * mesh.cube**2
+    logits *= 3 if (mesh.data or 1) > 1 and mesh.tensor > 1 else 2
+    tables = 2.5 * (gathered > 1)
+    at_the_head = logits + tables * shares.table * mesh.fsdp * mesh.cube**2
     return shares.ticks * a_tick + max(in_a_block, at_the_head) + shares.layer * (division.rounds > 1)
 
 
@@ -65,7 +68,8 @@ def _update(shares: Shares) -> float:
     name = shares.config.optim.name
     model, blocks, weights = _UPDATE_COPIES[name]
     mean = name == "adamw" and (shares.mesh.data or 1) > 1  # of the replicas' gradients
-    gathered = shares.whole_model * shares.gathers_for_the_optimizer
+    replicas_only = name == "shampoo" and shares.mesh.size > 1  # its stacks are still built whole
+    gathered = shares.whole_model * (1 if shares.gathers_for_the_optimizer else 2 / 3 * replicas_only)
     return model * gathered + blocks * shares.blocks + (weights + mean) * shares.weights
 
 

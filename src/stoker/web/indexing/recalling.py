@@ -10,6 +10,7 @@ import numpy as np
 
 from stoker.record.events import AnyEvent
 from stoker.record.history import Floats, History, Line, Series
+from stoker.record.job_history import add_jobs
 from stoker.record.keeper import LineKeeper
 from stoker.record.loading import absorb, rank_of_line
 from stoker.record.meaning import LOSS_KEY_SETTING, training_loss
@@ -101,4 +102,5 @@ def recalled(run: RunFolder, cache: Cache, progress: Progress) -> History:
         absorb(history, attempts[attempt], decode(content), where, rank, rank == leaders[attempt])
     _add_series(cache, history)
     _add_lines(cache, history)
+    add_jobs(history, run)
     return history

@@ -1,0 +1,1 @@
+"""Submitting runs to Slurm, and seeing them through."""

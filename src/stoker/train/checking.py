@@ -1,0 +1,65 @@
+"""What can be checked of a config without its devices, and the config as a file that depends on no other."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from stoker.common.errors import UserError
+from stoker.train.buckets import Bucket, is_url
+from stoker.train.config import READ_BY, Config, flat_values
+from stoker.train.data.sources import find_files
+from stoker.train.data.tokenizer import vocab_size
+from stoker.train.hooks import load_hook
+from stoker.train.mirror import Mirror
+from stoker.train.models.size import parameter_counts
+from stoker.train.parallel.meshes import resolved_mesh
+
+
+class Checker:
+    """What the runs of a sweep have in common is checked once."""
+
+    def __init__(self, devices: int | None, reach_out: bool) -> None:
+        self._devices, self._reach_out = devices, reach_out
+        self._sound: set[object] = set()
+        self._vocabs: dict[tuple[str, int], int] = {}
+
+    def _new(self, *what: object) -> bool:
+        known = what in self._sound
+        self._sound.add(what)
+        return not known
+
+    def parameters(self, config: Config) -> int | None:
+        """After checking. None for fine-tuning, where the source gives the shape."""
+        data = config.data
+        if not data.path:
+            raise UserError("No data to train on. Add data.path=FILE, a folder or a quoted glob.")
+        for key, patterns in (("data.path", data.path), ("data.val_path", data.val_path)):
+            for pattern in (pattern for pattern in patterns if self._new(pattern)):
+                if is_url(pattern):
+                    Bucket(pattern)  # for its client. The job's hosts download the data
+                else:
+                    find_files([pattern], key)
+        for name in (name for name in config.log.hooks if self._new(name)):
+            load_hook(name)
+        if (url := config.checkpoint.mirror) and self._reach_out and self._new(url):
+            Mirror(url).check()
+        if config.init_from:
+            return None
+        resolved_mesh(config, self._devices or config.mesh.size, use_all=False)
+        if (recipe := (data.tokenizer, data.bpe_vocab)) not in self._vocabs:
+            self._vocabs[recipe] = vocab_size(data)
+        if (vocab := config.model.vocab or self._vocabs[recipe]) < self._vocabs[recipe]:
+            raise UserError(f"model.vocab ({vocab:,}) is smaller than the tokenizer's {self._vocabs[recipe]:,} tokens.")
+        return sum(parameter_counts(config.model.model_copy(update={"vocab": vocab})).values())
+
+
+def as_yaml(config: Config, given: Mapping[str, Any]) -> str:
+    """The keys that were given, with the values that they came to. JSON's values are YAML's too."""
+    idle = {f"optim.{key}" for key, readers in READ_BY.items() if config.optim.name not in readers}
+    values = {key: value for key, value in flat_values(config).items() if key in given and key not in idle}
+    return "".join(f"{key}: {_scalar(value)}\n" for key, value in values.items())
+
+
+def _scalar(value: Any) -> str:
+    text = json.dumps(value, ensure_ascii=False)
+    return "".join(char if char.isprintable() else f"\\U{ord(char):08x}" for char in text)
