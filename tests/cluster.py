@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import tempfile
+import time
 from pathlib import Path
 
 from helpers import need, wait_for
@@ -89,7 +90,15 @@ class Cluster:
     def hurry(self, job):
         """Past the two minutes that a requeued job must wait."""
         wait_for(lambda: self.field(job) == "PENDING", pause=0.2)
-        self.call("scontrol", "update", f"JobId={job}", "StartTime=now")
+        time.sleep(1.1)  # Slurm revokes the job's credential for the second in which it ended
+
+        def has_started():
+            self.call("scontrol", "update", f"JobId={job}", "StartTime=now", check=False)
+            time.sleep(0.5)
+            assert "held" not in self.field(job, "%r")
+            return self.field(job) != "PENDING"
+
+        wait_for(has_started)
 
     def clear(self):
         self.controller.send_signal(signal.SIGCONT)

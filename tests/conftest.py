@@ -24,6 +24,8 @@ os.environ.update(
 for name in [name for name in os.environ if name.startswith(("WANDB_", "SLURM_", "STOKER_"))]:
     del os.environ[name]
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
+# Compiling is most of a tiny run's time, and this halves it.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 importlib.import_module("jax").config.update("jax_num_cpu_devices", 8)  # for this process, and not those it starts
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)

@@ -184,7 +184,7 @@ def test_a_nodes_fault_is_retried_a_bounded_number_of_times(cluster, store):
     wait_for(lambda: has_stepped(store, "r"))
     cluster.call("scontrol", "update", "NodeName=n2", "State=DOWN", "Reason=test")
     wait_for(lambda: run_state(store.find("r")) == "queued" or cluster.field(job) == "PENDING", pause=0.2)
-    cluster.call("scontrol", "update", "NodeName=n2", "State=RESUME")
+    cluster.call("scontrol", "update", "NodeName=n2", "State=RESUME", check=False)  # it may be back already
     while not is_over(stages(store, "r")[-1]):
         cluster.hurry(job)
         count = sum(stage.kind == "released" for stage in stages(store, "r"))

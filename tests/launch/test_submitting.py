@@ -23,7 +23,7 @@ from stoker.train.checking import as_yaml
 from stoker.train.config_loading import build_config, config_values, load_config
 
 TEXT = st.text(
-    st.characters(codec="utf-8", exclude_characters="\0") | st.sampled_from("'\"$`\\%!~#*[]{}=, \n’"), max_size=12
+    st.characters(codec="utf-8", exclude_characters="\0") | st.sampled_from("'\"$`\\%!~#*[]{}=, \n\u2019"), max_size=12
 )
 
 
