@@ -95,7 +95,8 @@ class Cluster:
         def has_started():
             self.call("scontrol", "update", f"JobId={job}", "StartTime=now", check=False)
             time.sleep(0.5)
-            assert "held" not in self.field(job, "%r")
+            if "held" in self.field(job, "%r"):  # a node that has just come back may refuse its first job
+                self.call("scontrol", "release", job, check=False)
             return self.field(job) != "PENDING"
 
         wait_for(has_started)
@@ -104,6 +105,7 @@ class Cluster:
         self.controller.send_signal(signal.SIGCONT)
         self.call("scancel", "-u", "root")
         wait_for(lambda: not self.call("squeue", "-h"), pause=0.2)
+        self.call("scontrol", "update", "NodeName=n1,n2", "State=RESUME", check=False)
 
     def stop(self):
         for daemon in reversed(self._daemons):

@@ -53,7 +53,7 @@ def run_peer(script, *arguments, prefix=(), status=0, **options):
     python = ROOT / ".venv-peer/bin/python"
     need(python.exists(), "needs PyTorch and transformers: run `make peer`")
     command = [*prefix, python, ROOT / "tests/peer" / script, *map(str, arguments)]
-    options["env"] = os.environ | {"PYTHONPATH": str(ROOT / "src")}
+    options["env"] = os.environ | {"PYTHONPATH": str(ROOT / "src"), "PYTHONUNBUFFERED": "1"}  # as on a terminal
     done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, timeout=600, **options)
     assert done.returncode == status, done.stdout.decode(errors="replace")
     return done.stdout

@@ -9,7 +9,6 @@ import numpy as np
 
 from stoker.train import hardware
 from stoker.train.config_loading import load_config
-from stoker.train.models.gpt import GPT
 from stoker.train.named_arrays import named
 from stoker.train.parallel import transfer
 from stoker.train.parallel.meshes import resolved_mesh
@@ -53,7 +52,9 @@ class Stepper:
     def __init__(self, config, model=None):
         self.config, self.placement = config, Placement(config, jax.devices())
         self.programs = Programs(self.placement, hardware.compute_for(config))
-        self.state = transfer.new_state(self.placement, named(model).items() if model else GPT.drawn(config.model, 0))
+        self.state = transfer.new_state(
+            self.placement, named(jax.device_get(model)).items() if model else self.placement.task.drawn()
+        )
 
     def gradients(self, batch, step=1):
         return self.programs.gradient_step(self.state.model, batch, np.int32(step))

@@ -21,9 +21,9 @@ SOUND = """#!/bin/bash
 #SBATCH --time=1:00:00  # in $HOURS
 #SBATCH --output=logs/%x_%j.out
 source env/bin/activate
-name=$SLURM_JOB_NAME
+name=$SLURM_JOB_NAME; echo "Job "$name" got $@"
 cat <<EOF
-Starting: $name
+#SBATCH --job-name=$name
 EOF
 printf 'a\\nb\\n'
 srun python train.py \\

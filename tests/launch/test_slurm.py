@@ -195,23 +195,61 @@ def test_a_nodes_fault_is_retried_a_bounded_number_of_times(cluster, store):
     assert "no retry is left" in stages(store, "r")[-1].text
 
 
-def test_a_job_runs_the_code_as_it_was_at_submission(cluster, store):
+def test_a_job_runs_the_code_as_it_was_at_submission(cluster, store, monkeypatch):
+    monkeypatch.setenv("SBATCH_TIMELIMIT", "5")
+    Path("src").mkdir()
+    Path("src/pathlib.py").write_text("raise SystemExit('not the one that was meant')")
     Path("lib").mkdir()
     Path("lib/words.py").write_text("WORD = 'then'")
     Path("data.txt").write_text("data")
     Path("main.py").write_text(
         "import os, sys, pathlib, lib.words\nbeside = pathlib.Path(__file__).with_name('data.txt').read_text()\n"
+        "pathlib.Path(__file__).with_name('made.txt').write_text('made')\n"
         "pathlib.Path('out.txt').write_text(repr([lib.words.WORD, beside, os.environ['MOTTO'], *sys.argv[1:]]))"
     )
     Path("config/stoker").mkdir(parents=True)
     Path("config/stoker/big.yaml").write_text("environment: {MOTTO: 'a $b'}\ntime: 5:00:00\ncpus: 2\n")
-    job = submit("--id=r", "--profile=big", "--sbatch=--hold", "--", sys.executable, "main.py", ODD, "", "~")
+    job = submit(
+        "--id=r",
+        "--profile=big",
+        "--sbatch=--hold",
+        "--sbatch=--export=NONE",
+        "--",
+        sys.executable,
+        "-u",
+        "-m",
+        "main",
+        ODD,
+        "",
+        "~",
+    )
     assert (cluster.field(job, "%l"), cluster.field(job, "%c")) == ("5:00:00", "2")
     Path("main.py").write_text("raise SystemExit(1)")
     Path("lib/words.py").write_text("WORD = 'now'")
     cluster.call("scontrol", "release", job)
     ended(store, "r")
     assert Path("out.txt").read_text() == repr(["then", "data", "a $b", ODD, "", "~"])
+    assert Path("made.txt").read_text() == "made" and len(store.find("r").attempts()) == 1
+
+
+def test_a_task_of_a_sweep_is_requeued_alone_and_a_tidy_exit_on_a_cancel_is_no_finish(cluster, store):
+    Path("work.py").write_text(
+        "import signal, sys, time\nheard = []\n"
+        "for number in (signal.SIGUSR1, signal.SIGTERM):\n    signal.signal(number, lambda *_: heard.append(1))\n"
+        "print('step 1 loss 2.0', flush=True)\nwhile sys.argv[1] != 'quick' and not heard:\n    time.sleep(0.05)\n"
+        "time.sleep(0.5)\nprint('signals:', len(heard))\n"
+    )
+    job = submit("--id=s", "--requeue", "--sweep=k=quick,slow,last", "--", sys.executable, "work.py", "{k}")
+    ended(store, "s-0")
+    wait_for(lambda: has_stepped(store, "s-1") and has_stepped(store, "s-2"))
+    cluster.call("scancel", "--batch", "--signal=USR1", f"{job}_2")
+    wait_for(lambda: cluster.field(f"{job}_2") == "PENDING", pause=0.2)
+    assert [cluster.field(f"{job}_{task}") for task in (0, 1)] == ["COMPLETED", "RUNNING"]
+    stoker("cancel", "s")
+    ended(store, "s-1", "s-2")
+    assert [run["state"] for run in stoker_json("ls")] == ["finished", "interrupted", "interrupted"]
+    assert stoker_json("doctor", "s-1")["cause"] == "cancelled"
+    assert all("signals: 1" in stoker("logs", name).stdout for name in ("s-1", "s-2"))
 
 
 def test_inside_an_allocation_it_runs_at_once(cluster, store):

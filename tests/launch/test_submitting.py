@@ -15,7 +15,7 @@ from stoker.common.errors import UserError
 from stoker.launch import snapshot, sweeps
 from stoker.launch.slurm import commands, endings
 from stoker.launch.slurm.profile import Profile, load_profile
-from stoker.launch.slurm.script import Task, job_script, quoted
+from stoker.launch.slurm.script import Task, job_script, quoted, sbatch_options
 from stoker.record.liveness import run_state
 from stoker.record.store import RunInfo
 from stoker.record.submission import JobFolder, Submission
@@ -54,7 +54,7 @@ def test_any_text_is_one_word_to_bash_and_scripts_pass_shellcheck(words):
         gpus="h100:4", time="1-00:00", modules=("cuda/12",), environment={"A": words[0]}, sbatch=("--exclusive",)
     )
     tasks = [Task(Path(f"/s/{index}"), words, [Path(f"/s/{index}/lib")]) for index in (0, 1)]
-    shellcheck(job_script(words[1] or "x", tasks, "/s/%a", profile, {}, True, "0-1"))
+    shellcheck(job_script(list(sbatch_options(words[1] or "x", "/s/%a", profile, "0-1", True)), tasks, profile, {}))
 
 
 @given(TEXT.filter(bool), st.lists(TEXT, max_size=2))
@@ -137,6 +137,7 @@ def test_without_slurm_a_sweep_runs_here_and_a_single_job_is_refused(store, text
     assert strict_loads(done.stdout)["group"] == "s"
     runs = stoker_json("compare", "s")["runs"]
     assert [(run["config"]["x"], run["outcome"]) for run in runs] == [(1, "finished"), (2, "failed"), (3, "finished")]
+    assert "Run 's-0' is 'x=1' already" in refusal("submit", "--sweep=x=4,5", "--id=s", "--", sys.executable, "{x}")
     stoker("submit", "tiny", *MICRO, f"data.path={text_file}", "steps=2", "--sweep=model.width=8", "--id=t")
     assert [(job["run"], job["state"], job["step"]) for job in stoker_json("jobs")["jobs"]][-1] == (
         "t-0",

@@ -15,6 +15,7 @@ from stoker.common.errors import UserError
 from stoker.train.config_loading import load_config
 from stoker.train.data import cache
 from stoker.train.data.batches import TrainBatches, eval_windows, shuffled
+from stoker.train.data.cache_root import cache_root
 from stoker.train.data.dataset import load_dataset
 from stoker.train.data.tokenizer import train_bpe
 
@@ -101,7 +102,7 @@ def test_the_cache_is_used_again_and_notices_any_change(text_file, monkeypatch):
     text_file.write_text(text_file.read_text().replace("cat", "rat"))
     os.utime(text_file, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert dataset(text_file).fingerprint != first.fingerprint
-    for tokens in cache.cache_root("tokens").glob("*/tokens.bin"):
+    for tokens in cache_root("tokens").glob("*/tokens.bin"):
         os.truncate(tokens, 5)
     assert documents(text_file) == [text_file.read_text()]
 

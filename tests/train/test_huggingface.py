@@ -9,13 +9,14 @@ from meshes import Stepper, on_mesh
 
 from stoker.common.errors import UserError
 from stoker.train import huggingface, huggingface_names
-from stoker.train.config import ModelConfig
+from stoker.train.config import Config, ModelConfig
 from stoker.train.config_loading import load_config
 from stoker.train.data.tokenizer import ByteTokenizer
 from stoker.train.hub import model_file
 from stoker.train.models.compute import Compute
 from stoker.train.models.gpt import GPT
 from stoker.train.step import gradients
+from stoker.train.tasks.language import LanguageTask
 from stoker.train.trained import load_trained
 
 TEXT = "Zoë’s engine — built in 1843 — ran on steam.\n\nIt never stopped."  # noqa: RUF001
@@ -65,9 +66,7 @@ def test_an_exported_model_loads_in_transformers_and_trains_alike(exported):
     tokens = reference["tokens"].astype(np.int32)
     assert bytes(tokens[0].tolist()) == TEXT.encode()
     np.testing.assert_allclose(model(tokens, Compute()), reference["logits"], atol=1e-4)
-    stepper = Stepper(
-        on_mesh(config.model_copy(update={"batch": len(tokens), "precision": "fp32"})), jax.device_get(model)
-    )
+    stepper = Stepper(on_mesh(config.model_copy(update={"batch": len(tokens), "precision": "fp32"})), model)
     for step, expected in enumerate(reference["steps"], 1):
         readings = stepper.update(stepper.gradients(tokens, step), step)
         np.testing.assert_allclose([readings[key] for key in ("train/loss", "train/grad_norm")], expected, rtol=1e-4)
@@ -138,7 +137,7 @@ def test_llamas_go_to_transformers_and_come_back(tmp_path):
     for name, model in models.items():
         reference = np.load(f"{name}.npz")
         np.testing.assert_allclose(logits(model), reference["logits"], atol=2e-4)
-        grads, _ = jax.jit(lambda model: gradients(model, tokens, 2, Compute(), None))(model)
+        grads, _ = jax.jit(lambda model: gradients(LanguageTask(Config()), model, tokens, 2, Compute(), None))(model)
         assert optax.tree.norm(grads) == pytest.approx(reference["norm"], rel=1e-4)
         theirs = huggingface.read_model(f"{name}-saved", huggingface.read_model_config(f"{name}-saved"))
         np.testing.assert_allclose(logits(theirs), reference["rounded"], atol=2e-4)

@@ -14,7 +14,7 @@ from stoker.train.checkpoints import CheckpointFolder
 from stoker.train.data.batches import TrainBatches
 from stoker.train.models import gpt2
 from stoker.train.models.compute import Compute
-from stoker.train.step import score_batch
+from stoker.train.tasks.language import LanguageTask
 from stoker.train.trained import load_trained
 
 RECORDED = """train/loss train/accuracy train/lr train/grad_norm train/epoch eval/loss eval/perplexity
@@ -60,7 +60,8 @@ def test_epoch_boundaries_leave_no_mark(text_file):
         load_trained("r").model,
         TrainBatches(np.frombuffer(text_file.read_bytes()[:180], np.uint8), 16, 4, 0),
     )
-    expected = [score_batch(model, batches[step], Compute())[0] / 64 for step in range(1, 13)]
+    task = LanguageTask(load_trained("r").config)
+    expected = [task.score(model, batches[step], Compute())["nats"].sum() / 64 for step in range(1, 13)]
     np.testing.assert_allclose(report.series["train/loss"].values, expected, rtol=1e-5)
     np.testing.assert_allclose(report.series["train/epoch"].values, np.arange(1, 13) * 4 / 10)
     assert [note.text for note in notes(report, "compile")] == [

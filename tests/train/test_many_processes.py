@@ -34,7 +34,7 @@ def obey(step, readings):
         word = order.read_text()
         if word == "hang":
             order.unlink()
-        time.sleep({"hang": 600, "dawdle": 0.08, "linger": 0.05}[word])
+        time.sleep({"hang": 600, "dawdle": 0.3, "linger": 0.05}[word])
 
 def rows(self, step, which, original=TrainBatches.rows):
     Path(f"rows-{jax.process_index()}").write_text(str(list(range(8))[which]))

@@ -1,26 +1,29 @@
 import itertools
 from functools import partial
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.experimental.pallas import tpu
+from meshes import Stepper, on_mesh
 
-from stoker.train import hardware, optim
+from stoker.train import hardware, optim, step
 from stoker.train.compiled import Compiled
-from stoker.train.config import ModelConfig, OptimConfig
+from stoker.train.config import Config, ModelConfig, OptimConfig
 from stoker.train.config_loading import load_config
-from stoker.train.data.batches import EvalSet, eval_windows
+from stoker.train.data.batches import eval_windows
 from stoker.train.evaluation import evaluate
 from stoker.train.models import attention
 from stoker.train.models.compute import Compute
 from stoker.train.models.gpt import GPT
 from stoker.train.models.size import flops_per_token
 from stoker.train.sampling import Sampler, generate
-from stoker.train.step import gradients, score_batch
+from stoker.train.tasks.language import LanguageTask, TextData
 
 KEY = jax.random.key(0)
+gradients = partial(step.gradients, LanguageTask(Config()))
 BATCH = np.random.default_rng(0).integers(50, size=(4, 17), dtype=np.int32)
 SHAPE = {"layers": 2, "heads": 2, "width": 16, "context": 16, "vocab": 50}
 
@@ -34,7 +37,7 @@ def model(**options):
 
 def flat_gradient(gpt, at_once=4, precision="fp32", key=KEY, platform="cpu"):
     grads, readings = jax.jit(gradients, static_argnums=(2, 3))(gpt, BATCH, at_once, Compute(precision, platform), key)
-    return np.concatenate([np.ravel(leaf) for leaf in (*jax.tree.leaves(grads), readings)])
+    return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves((grads, readings))])
 
 
 def distance(a, b):
@@ -52,7 +55,7 @@ def test_the_fast_bf16_path_of_this_machine_gives_the_float32_gradient(amx, monk
         monkeypatch.setattr(hardware, "_cpu_flags", lambda: {"amx_bf16"})
     gpt, compute = model(width=128), hardware.compute_for(load_config("tiny", ["precision=bf16"]))
     grads, readings = Compiled(lambda gpt: gradients(gpt, BATCH, 4, compute, KEY), compute)(gpt)
-    found = np.concatenate([np.ravel(leaf) for leaf in (*jax.tree.leaves(grads), readings)])
+    found = np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves((grads, readings))])
     assert distance(found, flat_gradient(gpt)) < 0.1
 
 
@@ -157,9 +160,9 @@ def test_evaluation_is_the_mean_over_tokens_whatever_the_padding():
         -jax.nn.log_softmax(gpt(part[None, :-1], Compute())[0])[np.arange(len(part) - 1), part[1:]].sum()
         for part in (tokens[:17], tokens[16:33], tokens[32:])
     )
-    readings = evaluate(
-        Compiled(partial(score_batch, compute=Compute()), Compute()), gpt, EvalSet(eval_windows(tokens, 16, 999), 78), 2
-    )
+    stepper = Stepper(on_mesh(Config(model=gpt.config, batch=2), "data=2"), gpt)
+    stepper.placement.task.data = TextData(tokens, tokenizer=SimpleNamespace(count_bytes=lambda found: 2 * len(found)))
+    readings = evaluate(stepper.programs, stepper.state.model, eval_windows(tokens, 16, 999))
     assert readings["eval/loss"] == pytest.approx(float(nats) / 39, rel=1e-5)
     assert readings["eval/perplexity"] == pytest.approx(np.exp(nats / 39), rel=1e-4)
     assert readings["eval/bits_per_byte"] == pytest.approx(float(nats) / np.log(2) / 78, rel=1e-5)
@@ -172,7 +175,7 @@ def test_evaluation_is_the_mean_over_tokens_whatever_the_padding():
 def test_schedules(name, at_35):
     rate = optim.schedule(OptimConfig(lr=1, schedule=name, warmup=10), 110)
     expected = [0.1, 1, at_35, 1 if name == "constant" else 0.1]
-    assert [float(rate(step)) for step in (1, 10, 35, 110)] == pytest.approx(expected, rel=1e-5)
+    assert [float(rate(at)) for at in (1, 10, 35, 110)] == pytest.approx(expected, rel=1e-5)
 
 
 def test_the_flop_formula_agrees_with_xlas_count():

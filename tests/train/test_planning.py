@@ -10,7 +10,7 @@ import pytest
 from helpers import refusal, stoker, stoker_json
 from hypothesis import given
 from hypothesis import strategies as st
-from meshes import collectives, small_config
+from meshes import collectives, on_mesh, small_config
 
 from stoker.common.errors import UserError
 from stoker.train.config_loading import load_config
@@ -79,8 +79,8 @@ SIZED = ("model.width=256", "model.context=128", "model.vocab=2048", "model.laye
 
 
 @pytest.mark.parametrize("mesh", ["data=8", "fsdp=8", "tensor=4", "cube=2", "data=2 tensor=2 pipeline=2"])
-def test_the_planned_memory_is_within_15_percent_of_the_compilers(mesh):
-    config = small_config(*SIZED, mesh=mesh)
+def test_the_planned_memory_of_tiny_is_within_15_percent_of_the_compilers(mesh):
+    config = on_mesh(load_config("tiny", ["batch=16", "model.vocab=256", "precision=fp32"]), mesh)
     planned, state = memory(Shares.of(config, Compute())), Placement(config, None).state
     assert planned.total == pytest.approx(compiling.compiled_memory(config, jax.devices()), rel=0.15)
     assert planned.weights == sum(place.bytes_a_device for place in jax.tree.leaves(state.model))

@@ -32,7 +32,7 @@ def stepped(settings, mesh):
     config = small_config("optim.clip=0.05", "optim.warmup=0", "optim.eps=1e-4", *settings.split(), mesh=mesh)
     rng = np.random.default_rng(1)
     model = jax.tree.map(lambda w: w + rng.normal(0, 0.1, w.shape).astype(np.float32), GPT.random(config.model, 0))
-    stepper = Stepper(config, jax.device_get(model))
+    stepper = Stepper(config, model)
     halfway = stepper.gradients(BATCH)
     return stepper, stepper.plain(halfway[0]), stepper.update(halfway)
 
@@ -154,7 +154,7 @@ def test_each_device_has_its_own_blocks_and_the_update_is_one_devices(name, mesh
             placed = jax.tree.map(
                 lambda place, grads=grads: np.asarray(place.from_plain(grads)), stepper.placement.model
             )
-            halfway, copies = (placed, np.ones(2, np.float32)), stepper.placement.replicas
+            halfway, copies = (placed, dict.fromkeys(("loss", "accuracy"), np.float32(1))), stepper.placement.replicas
             stepper.update(
                 jax.tree.map(lambda a, n=copies: np.stack([a] * n), halfway) if copies > 1 else halfway, step
             )

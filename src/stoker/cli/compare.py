@@ -20,6 +20,7 @@ _NOT_SETTINGS = ("run.id", "run.name")
 def _facts(run: "RunFolder") -> dict[str, Any]:
     from stoker.doctor.report import diagnose, summary
     from stoker.doctor.signatures import is_notable
+    from stoker.record.liveness import run_state
     from stoker.record.loading import load_run
     from stoker.record.query import flattened
 
@@ -29,6 +30,7 @@ def _facts(run: "RunFolder") -> dict[str, Any]:
         "id": info.id,
         "project": info.project,
         "name": info.name,
+        "state": run_state(run),
         **{key: whole[key] for key in ("outcome", "cause", "roles", "throughput", "time")},
         "parameters": report.history.config.get(_SIZE),
         "config": flattened(report.history.config),
@@ -52,7 +54,9 @@ def _print_table(runs: list[dict[str, Any]], settings: list[str], metrics: list[
 
     from stoker.doctor.terminal import plain, plain_table, table_console
 
-    rows: dict[str, list[Any]] = {"outcome": [run["cause"] or run["outcome"] for run in runs]}
+    rows: dict[str, list[Any]] = {
+        "outcome": ["queued" if run["state"] == "queued" else run["cause"] or run["outcome"] for run in runs]
+    }
     rows |= {"parameters": [run["parameters"] for run in runs]} if _SIZE in settings else {}
     settings = [key for key in settings if not key.startswith("info.parameters.")]
     rows |= {key: [run["config"].get(key) for run in runs] for key in settings[:_MAX_CONFIG_KEYS]}

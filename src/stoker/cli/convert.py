@@ -22,7 +22,7 @@ def convert(model: str, output: Path, checkpoint: str) -> None:
     from stoker.train.huggingface import write_folder
     from stoker.train.trained import load_trained
 
-    trained = load_trained(model, checkpoint)
+    trained = load_trained(model, checkpoint, task="language")
     if trained.step is None:
         trained.save_as_checkpoint(output.resolve())
     else:

@@ -10,18 +10,19 @@ from stoker.common.safetext import strict_json
 @checkpoint_option
 @json_option
 def evaluate(model: str, overrides: tuple[str, ...], checkpoint: str, as_json: bool) -> None:
-    """Loss, perplexity and bits per byte: on the run's held-out text, or on all of data.path=FILE.
+    """A model's scores: on the run's held-out data, or on all of data.path=FILE.
 
     MODEL is a run's id, a checkpoint's folder, or a Hugging Face folder or OWNER/NAME.
     """
     need_trainer("eval")
+    from stoker.train.config_loading import parse_overrides
     from stoker.train.evaluation import evaluate_trained
     from stoker.train.trained import load_trained
 
-    trained = load_trained(model, checkpoint)
+    trained = load_trained(model, checkpoint, task=parse_overrides(overrides).get("task"))
     readings = evaluate_trained(trained, overrides)
     if as_json:
         print(strict_json({"step": trained.step} | readings))
         return
     for key, value in readings.items():
-        print(f"{key:<20}{value:,}" if isinstance(value, int) else f"{key:<20}{value:.4f}")
+        print(f"{key:<26}{value:,}" if isinstance(value, int) else f"{key:<26}{value:.4f}")

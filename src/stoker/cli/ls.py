@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from stoker.cli.shared import json_option, warn
+from stoker.cli.shared import json_option, settle_jobs, warn
 from stoker.common.errors import UserError
 from stoker.common.safetext import strict_json
 
@@ -51,6 +51,7 @@ def ls(as_json: bool, **filters: Any) -> None:
     from stoker.record.listing import list_runs
     from stoker.record.store import Store
 
+    settle_jobs(list(Store().runs()))
     runs = list_runs(selected_runs(filters), on_unreadable=warn)
     if as_json:
         print(strict_json(runs))

@@ -32,6 +32,8 @@ COMMANDS = {  # the module in this package, and its function
     "plan": "plan.plan",
     "eval": "evaluate.evaluate",
     "sample": "sample.sample",
+    "encode": "coding.encode",
+    "decode": "coding.decode",
     "convert": "convert.convert",
 }
 

@@ -15,13 +15,9 @@ def params(source: str, overrides: tuple[str, ...], as_json: bool) -> None:
 
     config = load_config(source, overrides)
 
-    from stoker.train.data.tokenizer import vocab_size
-    from stoker.train.models.size import parameter_counts
     from stoker.train.optim import state_bytes
+    from stoker.train.tasks.choosing import sized_task
 
-    model = config.model.model_copy(update={"vocab": config.model.vocab or vocab_size(config.data)})
-    counts, optimizer = (
-        parameter_counts(model),
-        {"name": config.optim.name, "state_bytes": state_bytes(config.optim, model)},
-    )
+    counts = (task := sized_task(config)).parameter_counts()
+    optimizer = {"name": config.optim.name, "state_bytes": state_bytes(task)}
     print(strict_json({"total": sum(counts.values()), "components": counts, "optimizer": optimizer}))

@@ -46,7 +46,7 @@ def sample(
     from stoker.train.sampling import Sampler, sample_text
     from stoker.train.trained import load_trained
 
-    trained = load_trained(model, checkpoint)
+    trained = load_trained(model, checkpoint, task="language")
     print(
         printable(
             sample_text(trained.model, trained.tokenizer, prompt, tokens, Sampler(temperature, top_k, top_p, seed))

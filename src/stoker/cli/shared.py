@@ -33,9 +33,10 @@ def need_trainer(command: str) -> None:
 
 def settle_jobs(runs: "Sequence[RunFolder]") -> None:
     """Before runs are judged: a job may have ended with no word in their record."""
-    from stoker.record.submission import jobs_of
+    from stoker.record.submission import is_over, jobs_of
 
-    if submitted := [run for run in runs if jobs_of(run)]:
+    newest = (job for run in runs for job in jobs_of(run)[-1:])
+    if submitted := [job.run for job in newest if (stage := job.last_stage()) and not is_over(stage)]:
         from stoker.launch.slurm.board import settle_quietly
 
         settle_quietly(submitted)

@@ -74,7 +74,7 @@ def _training(
             {"info.parameters.total": parameters} if parameters else {}
         )
         info = RunInfo(**own)
-        runs.append(Planned(info, as_yaml(config, values), (), bool(config.log.hooks), settings))
+        runs.append(Planned(info, as_yaml(config, values), (), bool(config.log.hooks) or ":" in config.task, settings))
     return runs
 
 
@@ -219,7 +219,9 @@ def submit(
     else:
         runs = _training(arguments, points, labels, checker)
     batch = Batch(
-        runs, Store(), Wishes(cluster, not command if requeue is None else requeue, bool(sweep), at_once, live_code)
+        runs,
+        Store(),
+        Wishes(cluster, True if requeue is None and not command else requeue, bool(sweep), at_once, live_code),
     )
     if dry_run:
         print(batch.script(), end="")

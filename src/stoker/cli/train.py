@@ -64,7 +64,7 @@ def train(
 ) -> None:
     """Train a model. The same run.id again resumes.
 
-    The presets are tiny, fast, small, gpt2, gpt2-medium, gpt2-large and gpt2-xl. For example:
+    The presets are tiny, fast, small, gpt2, gpt2-medium, gpt2-large, gpt2-xl and video-tokenizer. For example:
 
     stoker train tiny data.path=book.txt run.id=first
     """

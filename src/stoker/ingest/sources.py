@@ -50,8 +50,8 @@ def _is_a_script(file: LogFile, text: str) -> bool:
     if len(text) > scripts.MAX_SCRIPT_CHARS or not text.strip():
         return False
     marked = bool(scripts.SHEBANG.match(text) or scripts.DIRECTIVE.search(text))
-    return file.path.suffix in scripts.SUFFIXES[:-1] or (
-        marked and file.path.suffix not in _LOGS and is_only_a_script(text)
+    return file.path.suffix.lower() in scripts.SUFFIXES[:-1] or (
+        marked and file.path.suffix.lower() not in _LOGS and is_only_a_script(text)
     )
 
 

@@ -2,9 +2,12 @@
 
 import os
 import shutil
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+
+import msgspec
 
 import stoker
 from stoker.common.errors import UserError
@@ -15,6 +18,12 @@ _MAX_SEEN = 100_000
 _CODE = (".py", ".sh", ".bash", ".yaml", ".yml", ".toml", ".cfg", ".ini", ".gin", ".jsonnet", ".jl", ".R", ".lua")
 _NOT_CODE = ("__pycache__", "node_modules", "site-packages", "stoker-runs", "wandb", "mlruns")
 _NAMES_A_CONFIG = ("conf", "deepspeed", "cfg")  # a JSON file after any other option may be a result
+_CONTENTS = "copied.json"
+
+
+class _Contents(msgspec.Struct):
+    origins: dict[str, bytes]  # of each copied folder
+    stamps: dict[bytes, int]  # of all that is in them: a file's time, and else 0
 
 
 @dataclass(frozen=True)
@@ -28,10 +37,12 @@ class Snapshot:
         number, root = next((at, root) for at, root in enumerate(self.roots) if path.is_relative_to(root))
         return into / ("code" if number == 0 else f"code-{number}") / path.relative_to(root)
 
-    def import_path(self, into: Path) -> list[Path]:
-        folders = [folder for root in self.roots[:1] for folder in (root, root / "src")]
-        own = [folder for folder in folders if any(file.is_relative_to(folder) for file in self.files)]
-        return [into / "lib", *(self.place_of(folder, into) for folder in own)]
+    def import_path(self, into: Path, runs_a_module: bool) -> list[Path]:
+        """Stoker's copy, and the copies of the folders that Python imports from here and now."""
+        folders = [*self.roots[: int(runs_a_module)], *(Path(entry).absolute() for entry in sys.path[1:] if entry)]
+        own = (folder for folder in folders if any(map(folder.is_relative_to, self.roots)))
+        copied = [folder for folder in dict.fromkeys(own) if any(file.is_relative_to(folder) for file in self.files)]
+        return [into / "lib", *(self.place_of(folder, into) for folder in copied)]
 
     def rewritten(self, command: Sequence[str], into: Path) -> list[str]:
         """The command, with each file that was copied replaced by its copy."""
@@ -54,6 +65,8 @@ class Snapshot:
                     shutil.copy2(entry, copy / entry.name)
                 elif entry not in folders and entry.name not in _NOT_CODE and not into.is_relative_to(entry):
                     (copy / entry.name).symlink_to(entry)
+        origins = {self.place_of(root, into).name: os.fsencode(root) for root in self.roots}
+        (into / _CONTENTS).write_bytes(msgspec.json.encode(_Contents(origins, dict(_stamped(into)))))
 
     def share(self, written: Path, into: Path) -> None:
         """The same again for another run, in hard links where the disk has them."""
@@ -64,8 +77,9 @@ class Snapshot:
             except OSError:
                 shutil.copy2(source, target)
 
-        for folder in (written / "lib", *written.glob("code*")):
+        for folder in (written / "lib", *written.glob("code*/")):
             shutil.copytree(folder, into / folder.name, symlinks=True, copy_function=link)
+        link(str(written / _CONTENTS), str(into / _CONTENTS))
 
 
 def _entries(folder: Path) -> list[Path]:
@@ -118,3 +132,34 @@ def take(command: Sequence[str] | None, store: Path) -> Snapshot:
     if len(sizes) > MAX_FILES or sum(sizes.values()) > MAX_BYTES:
         raise _too_much(roots[0], f"{MAX_FILES:,} files or {MAX_BYTES >> 20} MiB of code")
     return Snapshot(tuple(roots), frozenset(sizes))
+
+
+def _stamped(into: Path) -> Iterator[tuple[bytes, int]]:
+    for folder, folders, files in (found for top in into.glob("code*/") for found in os.walk(top)):
+        folders[:] = [name for name in folders if name != "__pycache__"]
+        for path in (Path(folder, name) for name in (*folders, *files)):
+            yield (
+                os.fsencode(path.relative_to(into)),
+                0 if path.is_symlink() or path.is_dir() else path.stat().st_mtime_ns,
+            )
+
+
+def hand_back(into: Path) -> Iterator[str]:
+    """Move what a job wrote beside its script to where the original script is. Gives a sentence for each."""
+    try:
+        contents = msgspec.json.decode((into / _CONTENTS).read_bytes(), type=_Contents)
+    except (OSError, msgspec.DecodeError):
+        return
+    for name, stamp in list(_stamped(into)):
+        path, (top, *rest) = into / os.fsdecode(name), Path(os.fsdecode(name)).parts
+        outermost = len(rest) == 1 or os.fsencode(path.parent.relative_to(into)) in contents.stamps
+        if contents.stamps.get(name) == stamp or not outermost or top not in contents.origins:
+            continue
+        home = Path(os.fsdecode(contents.origins[top]), *rest)
+        try:
+            if os.path.lexists(home):
+                raise FileExistsError
+            path.rename(home)
+            yield f"the job wrote {'/'.join(rest)} beside the copy of its code. It is now at {home}"
+        except OSError:
+            yield f"the job wrote {path}, in the copy of its code. Move it to keep it: `stoker rm` deletes it."

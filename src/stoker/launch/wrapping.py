@@ -1,10 +1,12 @@
 """Run any command as a tracked run."""
 
+import contextlib
 import os
 import shutil
 import signal
 import threading
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from stoker.common.errors import UserError
@@ -28,24 +30,32 @@ def hold_signals() -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
 
 
+def _is_slurm(pid: int) -> bool:
+    """Its daemon signals every process of a step, though of a batch script only the shell."""
+    with contextlib.suppress(OSError):
+        return "SLURM_STEP_ID" in os.environ and Path(f"/proc/{pid}/comm").read_text().strip() == "slurmstepd"
+    return False
+
+
 def _next_signal() -> tuple[int, bool]:
-    """Also whether the terminal sent it, in which case the command has had it too."""
+    """Also whether the command has had it too, as it has from a terminal or from Slurm."""
     if not hasattr(signal, "sigwaitinfo"):
         return (number := signal.sigwait(SIGNALS)), number == signal.SIGINT and os.isatty(0)
     info = signal.sigwaitinfo(SIGNALS)
-    return info.si_signo, info.si_pid == 0 and info.si_code > 0 and info.si_signo != signal.SIGHUP
+    from_terminal = info.si_pid == 0 and info.si_code > 0 and info.si_signo != signal.SIGHUP
+    return info.si_signo, from_terminal or _is_slurm(info.si_pid)
 
 
 def _wait(pid: int, read_ends: dict[int, int]) -> tuple[int, bool]:
     """The command's status, and whether it was asked to stop."""
     asked_to_stop = False
     while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
-        number, from_terminal = _next_signal()
+        number, has_had_it = _next_signal()
         if number == signal.SIGWINCH:
             for descriptor, read_end in read_ends.items():
                 relay.copy_window_size(descriptor, read_end)
         asked_to_stop |= number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-        if number != signal.SIGCHLD and not from_terminal:
+        if number != signal.SIGCHLD and not has_had_it:
             os.kill(pid, number)
     return os.waitstatus_to_exitcode(ended[1]), asked_to_stop
 

@@ -20,10 +20,12 @@ def _attempt_for(history: History, number: int, when: float) -> Attempt:
 def _close(history: History, stage: Stage, number: int) -> None:
     """Ranks on other hosts count as alive for a while after their last word, and this knows better."""
     attempt = _attempt_for(history, number, stage.time)
-    if is_over(stage) and (not attempt.lives or stage.kind != "finished"):
+    if is_over(stage) and (not attempt.lives or stage.kind != "finished" or attempt.outcome == "interrupted"):
         attempt.outcome = stage.kind  # type: ignore[assignment]
         attempt.reason = attempt.reason if attempt.status or ": " in attempt.reason else stage.text
-    elif attempt.outcome == "running":
+    elif attempt.outcome == "running" or any(
+        "*** JOB" in line.text for line in history.lines if line.attempt == number
+    ):
         attempt.outcome = "interrupted"
     attempt.hung_s = None
 

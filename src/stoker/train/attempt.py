@@ -23,11 +23,9 @@ from stoker.train.checkpoints import CheckpointFolder
 from stoker.train.config import flat_values
 from stoker.train.job import Job
 from stoker.train.loop import Loop
-from stoker.train.models.size import parameter_counts
-from stoker.train.parallel.transfer import whole_model
 from stoker.train.parallel.watchdog import Watchdog
+from stoker.train.previews import record_previews
 from stoker.train.progress import ProgressDisplay
-from stoker.train.sampling import Sampler, sample_text
 from stoker.train.stop_request import StopRequest
 from stoker.train.stopwatch import Stopwatch
 
@@ -66,36 +64,22 @@ def _make_way(job: Job, run: RunFolder) -> None:
 
 
 def _introduce(job: Job, recorder: Recorder, display: ProgressDisplay) -> None:
-    config, counts, mesh = job.config, parameter_counts(job.config.model), job.config.mesh
+    config, counts, mesh = job.config, job.task.parameter_counts(), job.config.mesh
     total, device = sum(counts.values()), hardware.device().device_kind
-    facts = {"info.device": device, "info.jax": jax.__version__, "info.train_tokens": len(job.data.train)}
+    facts = {"info.device": device, "info.jax": jax.__version__}
+    facts |= {f"info.{name}": value for name, value in job.task.data.facts.items()}
+    facts |= {f"info.{unit}_per_step": count * config.batch for unit, count in job.task.work.items()}
     facts |= {"info.devices": mesh.size, "info.processes": job.team.size}
     facts |= {f"info.parameters.{name}": count for name, count in ({"total": total} | counts).items()}
-    recorder.config(flat_values(config) | facts | {"info.tokens_per_step": config.tokens_per_step})
-    display.say(
-        f"Run {job.info.id}: {total:,} parameters in {config.precision} on {device}, "
-        f"{len(job.data.train):,} training tokens, {len(job.data.held_out):,} held out."
-    )
+    recorder.config(flat_values(config) | facts)
+    data = job.task.data.summary or f"{len(job.task.data.train):,} training examples"
+    display.say(f"Run {job.info.id}: {total:,} parameters in {config.precision} on {device}, {data}.")
     if (present := jax.device_count()) > 1:
         used = f"{present} devices" if mesh.size == present else f"{mesh.size} of the {present} devices"
         display.say(f"Training uses {used}{f' in {job.team.size} processes' if job.team.size > 1 else ''}: {mesh}")
     for kind, text in job.remarks if job.team.leads else ():
         recorder.note(kind, text, job.done_steps)
         display.say(text)
-
-
-def _closing_sample(job: Job, recorder: Recorder) -> str | None:
-    wish, weights = job.config.sample, 4 * sum(parameter_counts(job.config.model).values())
-    too_large = job.config.mesh.replica_size > 1 and weights > hardware.memory_limit() // 4
-    if not wish.tokens or any(job.team.gather(too_large)):
-        return None
-    with ErrorTally(recorder).catching("Sampling", job.config.steps):
-        model = whole_model(job.placement, job.state.model)
-        if job.team.leads:
-            text = sample_text(model, job.data.tokenizer, wish.prompt, wish.tokens, Sampler(seed=job.config.seed))
-            recorder.note("sample", text, job.config.steps)
-            return text
-    return None
 
 
 def run_attempt(job: Job, store: Store, launcher: LauncherLine | None = None) -> Result:
@@ -120,7 +104,7 @@ def run_attempt(job: Job, store: Store, launcher: LauncherLine | None = None) ->
                 if outcome == "interrupted":
                     display.say(f"To resume, run the same command with run.id={job.info.id}")
             if not any(team.gather(bool(stop))) and outcome == "finished":
-                sample = _closing_sample(job, recorder)
+                sample = record_previews(job, recorder, ErrorTally(recorder), job.config.steps)
                 watch.charge("eval")
         except Exception as error:  # the record must say why the run died
             traceback.print_exc()

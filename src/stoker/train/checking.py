@@ -8,11 +8,10 @@ from stoker.common.errors import UserError
 from stoker.train.buckets import Bucket, is_url
 from stoker.train.config import READ_BY, Config, flat_values
 from stoker.train.data.sources import find_files
-from stoker.train.data.tokenizer import vocab_size
 from stoker.train.hooks import load_hook
 from stoker.train.mirror import Mirror
-from stoker.train.models.size import parameter_counts
 from stoker.train.parallel.meshes import resolved_mesh
+from stoker.train.tasks.choosing import BUILT_IN, sized_task
 
 
 class Checker:
@@ -21,7 +20,6 @@ class Checker:
     def __init__(self, devices: int | None, reach_out: bool) -> None:
         self._devices, self._reach_out = devices, reach_out
         self._sound: set[object] = set()
-        self._vocabs: dict[tuple[str, int], int] = {}
 
     def _new(self, *what: object) -> bool:
         known = what in self._sound
@@ -31,7 +29,7 @@ class Checker:
     def parameters(self, config: Config) -> int | None:
         """After checking. None for fine-tuning, where the source gives the shape."""
         data = config.data
-        if not data.path:
+        if not data.path and config.task in BUILT_IN:
             raise UserError("No data to train on. Add data.path=FILE, a folder or a quoted glob.")
         for key, patterns in (("data.path", data.path), ("data.val_path", data.val_path)):
             for pattern in (pattern for pattern in patterns if self._new(pattern)):
@@ -46,11 +44,7 @@ class Checker:
         if config.init_from:
             return None
         resolved_mesh(config, self._devices or config.mesh.size, use_all=False)
-        if (recipe := (data.tokenizer, data.bpe_vocab)) not in self._vocabs:
-            self._vocabs[recipe] = vocab_size(data)
-        if (vocab := config.model.vocab or self._vocabs[recipe]) < self._vocabs[recipe]:
-            raise UserError(f"model.vocab ({vocab:,}) is smaller than the tokenizer's {self._vocabs[recipe]:,} tokens.")
-        return sum(parameter_counts(config.model.model_copy(update={"vocab": vocab})).values())
+        return sum(sized_task(config).parameter_counts().values())
 
 
 def as_yaml(config: Config, given: Mapping[str, Any]) -> str:

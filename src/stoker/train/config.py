@@ -1,5 +1,6 @@
 """What a training run is: every config key, its type and its default. `docs/configuration.md` explains them."""
 
+import math
 import re
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal, Self, get_args
@@ -36,6 +37,7 @@ Fraction = Annotated[_Float, Field(ge=0, le=1)]
 BelowOne = Annotated[_Float, Field(ge=0, lt=1)]
 Positive = Annotated[_Float, Field(gt=0)]
 Name = Annotated[str, Field(min_length=1, max_length=1000)]
+Side = Annotated[_Int, Field(ge=8, le=4096)]
 Paths = Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(_as_list)]
 Words = Annotated[tuple[str, ...], BeforeValidator(_comma_separated)]
 
@@ -55,6 +57,9 @@ class DataConfig(Section):
     field: Name = "text"
     tokenizer: Name = "bytes"
     bpe_vocab: Annotated[_Int, Field(ge=258)] = 4096
+    height: Side = 64
+    width: Side = 64
+    fps: Annotated[_Float, Field(ge=0.01, le=1000)] | None = None
 
 
 class ModelConfig(Section):
@@ -80,6 +85,13 @@ class ModelConfig(Section):
     rope_theta: Annotated[_Float, Field(gt=1)] = 10_000.0
     rope_factor: Annotated[_Float, Field(ge=1)] = 1.0
     rope_context: Count = 8192
+    patch: Annotated[_Int, Field(ge=1, le=64)] = 4
+    quantizer: Literal["vq", "fsq"] = "vq"
+    codes: Annotated[_Int, Field(ge=2)] = 1024
+    code_width: Annotated[_Int, Field(ge=2)] = 32
+    commitment: Amount = 0.25
+    revive_after: CountOrZero = 0
+    fsq_levels: Annotated[tuple[Annotated[_Int, Field(ge=2)], ...], BeforeValidator(_comma_separated)] = (8, 5, 5, 5)
 
     @model_validator(mode="after")
     def _heads_fit(self) -> Self:
@@ -91,6 +103,10 @@ class ModelConfig(Section):
             raise ValueError(f"model.heads ({self.heads}) must be a multiple of model.kv_heads ({self.kv_heads})")
         if self.block == "llama" and self.head_size % 2:
             raise ValueError(f"rotary positions turn pairs, so a head's width ({self.head_size}) must be even")
+        if idle := self.changed(VQ_ONLY if self.quantizer == "fsq" else ["fsq_levels"]):
+            raise ValueError(f"model.{idle[0]} has no effect on model.quantizer={self.quantizer}")
+        if len(self.fsq_levels) < 3 or math.prod(self.fsq_levels) > 1 << 20:
+            raise ValueError("model.fsq_levels should be three or more numbers whose product is at most 1,048,576")
         return self
 
     @property
@@ -108,6 +124,24 @@ class ModelConfig(Section):
 
 
 LLAMA_ONLY = ("kv_heads", "head_width", "qk_norm", "norm_eps", "rope_theta", "rope_factor", "rope_context")
+VQ_ONLY = ("codes", "code_width", "commitment")
+_READ_BY_ONE_TASK = {
+    "video": {"model": ("patch", "quantizer", "fsq_levels", "revive_after", *VQ_ONLY), "data": ("height", "width", "fps")},
+    "language": {
+        "model": (
+            "block",
+            "vocab",
+            "dropout",
+            "attention",
+            "float32_attention",
+            "scale_by_inverse_layer",
+            "z_loss",
+            "tie_embeddings",
+            "init_std",
+        ),
+        "data": ("tokenizer", "bpe_vocab", "field"),
+    },
+}
 Optimizer = Literal["adamw", "shampoo", "soap", "muon"]
 OPTIMIZERS = get_args(Optimizer)
 # Where an optimizer's defaults differ from those below, and the keys that only some optimizers read.
@@ -198,6 +232,7 @@ class CheckpointConfig(Section):
 
 
 class SampleConfig(Section):
+    every: CountOrZero = 0
     tokens: CountOrZero = 300
     prompt: str = "\n"
 
@@ -215,12 +250,14 @@ class DebugConfig(Section):
 
 
 class Config(Section):
+    task: Name = "language"
     steps: Count = 2000
     batch: Count = 12
     micro_batch: Count | None = None
     seed: CountOrZero = 0
     precision: Literal["fp32", "bf16", "auto"] = "auto"
     init_from: Name | None = None
+    overfit: bool = False
     data: DataConfig = DataConfig()
     model: ModelConfig = ModelConfig()
     optim: OptimConfig = OptimConfig()
@@ -236,6 +273,14 @@ class Config(Section):
     def _micro_batch_divides_batch(self) -> Self:
         if self.batch % self.sequences_at_once:
             raise ValueError(f"batch ({self.batch}) must be a multiple of micro_batch ({self.micro_batch})")
+        return self
+
+    @model_validator(mode="after")
+    def _keys_suit_the_task(self) -> Self:
+        for task, sections in _READ_BY_ONE_TASK.items() if self.task in _READ_BY_ONE_TASK else ():
+            for section, names in sections.items() if task != self.task else ():
+                if idle := getattr(self, section).changed(names):
+                    raise ValueError(f"{section}.{idle[0]} has no effect on task={self.task}. It is for task={task}")
         return self
 
     @property

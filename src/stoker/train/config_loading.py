@@ -16,7 +16,7 @@ PRESETS = {file.stem: file for file in sorted(Path(__file__).with_name("presets"
 MAX_BASES = 8
 
 _SECTIONS = {key.partition(".")[0] for key in KEYS if "." in key}
-_LISTS = ("data.path", "data.val_path", "log.hooks", "run.tags")
+_LISTS = ("data.path", "data.val_path", "log.hooks", "run.tags", "model.fsq_levels")
 _SCIENTIFIC = re.compile(r"\d+(\.\d*)?[eE]\+?\d{1,2}")
 
 

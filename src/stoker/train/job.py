@@ -14,12 +14,8 @@ from stoker.train import hardware
 from stoker.train.checkpoints import Checkpoint
 from stoker.train.config import LLAMA_ONLY, Config, MeshConfig, flat_values
 from stoker.train.config_loading import build_config, config_values, parse_overrides
-from stoker.train.data.dataset import Dataset, load_dataset
-from stoker.train.data.tokenizer import tokenizer_from_spec
 from stoker.train.hooks import Hook, load_hook
 from stoker.train.mirror import Mirror
-from stoker.train.models.gpt import GPT
-from stoker.train.models.size import parameter_counts
 from stoker.train.named_arrays import named
 from stoker.train.optim import state_bytes
 from stoker.train.parallel.meshes import Division, resolved_mesh
@@ -27,6 +23,8 @@ from stoker.train.parallel.placement import Placement, State
 from stoker.train.parallel.team import Team
 from stoker.train.parallel.transfer import Landing, new_state
 from stoker.train.resuming import Origin, Shelves, sound_for_all
+from stoker.train.tasks.base import Data, Earlier, Task
+from stoker.train.tasks.choosing import task_for
 from stoker.train.trained import load_trained
 
 _SHAPE = tuple(
@@ -41,9 +39,14 @@ _SHAPE = tuple(
         "mlp_width",
         "tie_embeddings",
         *LLAMA_ONLY,
+        "patch",
+        "quantizer",
+        "codes",
+        "code_width",
+        "fsq_levels",
     )
 )
-_FIXED_FOR_A_RUN = (*_SHAPE, "model.context", "optim.name", "optim.block_size", "batch", "seed")
+_FIXED_FOR_A_RUN = ("task", *_SHAPE, "model.context", "optim.name", "optim.block_size", "batch", "seed")
 _MAY_DIFFER_BY_HOST = ("data.path", "data.val_path", "init_from", "log.hooks")
 
 
@@ -51,7 +54,6 @@ _MAY_DIFFER_BY_HOST = ("data.path", "data.val_path", "init_from", "log.hooks")
 class Job:
     config: Config  # resolved: no `auto`, and no open vocabulary or mesh
     info: RunInfo
-    data: Dataset
     placement: Placement
     state: State
     hooks: dict[str, Hook]
@@ -61,13 +63,16 @@ class Job:
     remarks: list[tuple[str, str]]  # kinds and texts of notes for the record
 
     @property
+    def task(self) -> Task:
+        return self.placement.task
+
+    @property
     def done_steps(self) -> int:
         return self.origin.manifest.step if self.origin else 0
 
 
 class _Start(NamedTuple):
     placement: Placement
-    data: Dataset
     state: State
 
 
@@ -82,7 +87,9 @@ def _with_shape_of(source: Mapping[str, Any], config: Config, insisted: Mapping[
     ours = flat_values(config)
     taken = {key: source[key] for key in (*_SHAPE, "data.tokenizer")}
     taken["model.context"] = (
-        config.model.context if source["model.block"] == "llama" else min(config.model.context, source["model.context"])
+        config.model.context
+        if source["model.block"] == "llama" or config.task != "language"
+        else min(config.model.context, source["model.context"])
     )
     for key in (*_SHAPE, "model.context"):
         if key in insisted and ours[key] != taken[key]:
@@ -94,11 +101,11 @@ def _mesh(config: Config) -> MeshConfig:
     return resolved_mesh(config, jax.device_count(), use_all=jax.process_count() > 1)
 
 
-def _require_memory(config: Config) -> None:
-    """A floor: the state, its gradient, one float32 stream for each block, and the logits."""
-    model, count, mesh = config.model, sum(parameter_counts(config.model).values()), config.mesh
-    at_once, optimizer = Division.of(config).at_once, state_bytes(config.optim, model)
-    activations = 4 * at_once * model.context * (model.layers * model.width + (model.vocab or 0))
+def _require_memory(task: Task) -> None:
+    """A floor: the state, its gradient, and the activations that no compiler can do without."""
+    config, count, mesh = task.config, sum(task.parameter_counts().values()), task.config.mesh
+    at_once, optimizer = Division.of(config).at_once, state_bytes(task)
+    activations = 4 * at_once * task.least_activations
     held = 8 * count // mesh.replica_size + optimizer // (
         mesh.replica_size if config.optim.name == "adamw" else mesh.size
     )
@@ -110,7 +117,7 @@ def _require_memory(config: Config) -> None:
         )
 
 
-def _require_agreement(config: Config, data: Dataset, team: Team) -> None:
+def _require_agreement(config: Config, data: Data, team: Team) -> None:
     own = {key: str(value) for key, value in flat_values(config).items() if key not in _MAY_DIFFER_BY_HOST}
     first, *others = team.gather(own | {"the training data": data.fingerprint})
     for rank, other in enumerate(others, 1):
@@ -121,55 +128,56 @@ def _require_agreement(config: Config, data: Dataset, team: Team) -> None:
             )
 
 
-def _resolved(config: Config, data: Dataset, team: Team) -> Config:
-    vocab = config.model.vocab or data.tokenizer.size
-    if vocab < data.tokenizer.size:
-        raise UserError(f"model.vocab ({vocab:,}) is smaller than the tokenizer's {data.tokenizer.size:,} tokens.")
+def _opened(config: Config, earlier: Earlier | None, team: Team) -> Task:
+    """The task with its data, and a config in which nothing is left open."""
+    with team.one_a_host_first():
+        changes = (reader := task_for(config)).open(earlier)
     precision = hardware.faster_precision(config.model) if config.precision == "auto" else config.precision
-    config = _changed(config, {"model.vocab": vocab, "precision": precision, "mesh.data": _mesh(config).data})
-    _require_agreement(config, data, team)
-    _require_memory(config)
-    return config
+    task = task_for(_changed(config, changes | {"precision": precision, "mesh.data": _mesh(config).data}))
+    vars(task).update(vars(reader) | vars(task))  # whatever the task has kept from reading its data
+    if not len(task.data.train):
+        raise UserError(f"task={config.task} has no examples to train on.")
+    _require_agreement(task.config, task.data, team)
+    _require_memory(task)
+    return task
 
 
 def _new_start(config: Config, insisted: Mapping[str, Any], team: Team) -> _Start:
     with team.one_a_host_first():
-        if source := load_trained(config.init_from, on_device=False) if config.init_from else None:
-            config = _with_shape_of(flat_values(source.config), config, insisted)
-        data = load_dataset(config, source.tokenizer if source else None)
-    config = _resolved(config, data, team)
-    weights = named(source.model).items() if source else GPT.drawn(config.model, config.seed)
-    placement = Placement(config, jax.devices())
-    return _Start(placement, data, new_state(placement, weights))
+        source = load_trained(config.init_from, on_device=False, task=config.task) if config.init_from else None
+    if source:
+        config = _with_shape_of(flat_values(source.config), config, insisted)
+    task = _opened(
+        config, Earlier(source.config, source.tokenizer.spec, str(config.init_from)) if source else None, team
+    )
+    placement = Placement(task.config, jax.devices(), task)
+    return _Start(placement, new_state(placement, named(source.model).items() if source else task.drawn()))
 
 
 def _resume(config: Config, insisted: Mapping[str, Any], team: Team, checkpoint: Checkpoint) -> _Start:
     manifest, spec = sound_for_all(team, lambda: (checkpoint.manifest(), checkpoint.tokenizer_spec()))
-    before = flat_values(build_config(manifest.config))
+    before = flat_values(earlier := build_config(manifest.config))
     way_out = f"Restore that, or start another run.id with init_from={config.run.id}, which takes the weights alone."
     if config.init_from:
         config = _with_shape_of(before, config, insisted)
-    tokenizer = tokenizer_from_spec(spec, str(checkpoint))
-    with team.one_a_host_first():
-        data = load_dataset(config, tokenizer if config.init_from else None)
-        same_recipe = all(flat_values(config)[key] == before[key] for key in ("data.tokenizer", "data.bpe_vocab"))
-        if same_recipe and data.tokenizer.spec != tokenizer.spec:  # retrained or updated since: the run keeps its own
-            data = load_dataset(config, tokenizer)
-    config = _resolved(config, data, team)
+    task = _opened(config, Earlier(earlier, spec, str(checkpoint)), team)
+    config, data = task.config, task.data
+    if bool(config.model.revive_after) != bool(earlier.model.revive_after):
+        raise UserError(f"Run '{config.run.id}' cannot turn model.revive_after on or off as it resumes. {way_out}")
     now = flat_values(config)
     if differences := [f"{key}={before[key]} (now {now[key]})" for key in _FIXED_FOR_A_RUN if before[key] != now[key]]:
         raise UserError(f"Run '{config.run.id}' cannot resume: it was trained with {', '.join(differences)}. {way_out}")
     if data.fingerprint != manifest.data_fingerprint:
         raise UserError(
-            f"Run '{config.run.id}' cannot resume on other data: its text ({', '.join(before['data.path'])}), "
-            f"its tokenizer or its held-out share has changed. {way_out}"
+            f"Run '{config.run.id}' cannot resume on other data: its files ({', '.join(before['data.path'])}), "
+            f"how they are read, or its held-out share has changed. {way_out}"
         )
     if manifest.step > config.steps:
         raise UserError(f"Run '{config.run.id}' is at step {manifest.step:,}, past steps={config.steps}.")
-    placement = Placement(config, jax.devices())
+    placement = Placement(config, jax.devices(), task)
     landing = Landing(placement.state)
     sound_for_all(team, lambda: checkpoint.fill(landing))
-    return _Start(placement, data, landing.arrays())
+    return _Start(placement, landing.arrays())
 
 
 def _changes_since(before: Config, now: Config) -> str:
@@ -200,10 +208,9 @@ def prepare(source: str, overrides: Sequence[str], store: Store, team: Team | No
         None,
         _new_start(config, insisted, team),
     )
+    remarks += [("data", text) for text in start.placement.task.data.remarks]
     if origin:
         where = f" at {origin.where}" if origin.from_bucket else ""
         changes = _changes_since(build_config(origin.manifest.config), start.placement.config)
         remarks.append(("resume", f"Resuming from the checkpoint of step {origin.manifest.step}{where}.{changes}"))
-    return Job(
-        start.placement.config, info, start.data, start.placement, start.state, hooks, team, mirror, origin, remarks
-    )
+    return Job(start.placement.config, info, start.placement, start.state, hooks, team, mirror, origin, remarks)

@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
 
-import jax
 import numpy as np
 
 from stoker.record.events import Category, Outcome
@@ -18,12 +17,11 @@ from stoker.track.error_tally import ErrorTally
 from stoker.track.recorder import Recorder
 from stoker.train import hardware
 from stoker.train.allocator import HeapTrimmer
-from stoker.train.data.batches import Batch, TrainBatches
-from stoker.train.data.dataset import eval_set
+from stoker.train.data.batches import OneBatch
 from stoker.train.evaluation import evaluate
 from stoker.train.job import Job
-from stoker.train.models.gpt import GPT
 from stoker.train.parallel.watchdog import Watchdog
+from stoker.train.previews import record_previews
 from stoker.train.programs import Programs
 from stoker.train.progress import ProgressDisplay
 from stoker.train.saver import Saver
@@ -31,6 +29,7 @@ from stoker.train.speed import Speedometer
 from stoker.train.step import STOP, Readings
 from stoker.train.stop_request import StopRequest
 from stoker.train.stopwatch import Stopwatch
+from stoker.train.tasks.base import Scores
 
 
 def _due(step: int, every: int) -> bool:
@@ -55,16 +54,16 @@ class Loop:
         self.step = job.done_steps  # the last one whose result has come back
         self.skipped_in_a_row = 0
         self.heard: signal.Signals | None = None  # the request to stop that has reached all processes
-        self.in_flight: deque[tuple[int, jax.Array, Readings]] = deque()  # with the results of each half
+        self.in_flight: deque[tuple[int, Scores, Readings]] = deque()  # with the results of each half
         self.heap = HeapTrimmer()
         self.errors = ErrorTally(recorder)
         self.saver = Saver(recorder, job)
-        self.speed = Speedometer(config, watch, job.done_steps)
-        self.batches = TrainBatches(job.data.train, config.model.context, config.batch, config.seed)
-        self.held_out = eval_set(job.data.held_out, job.data.tokenizer, config) if len(job.data.held_out) else None
-        compute = hardware.with_fused_attention(
-            hardware.compute_for(config), config.model, partial(self.remark, "fallback")
-        )
+        self.speed = Speedometer(job.task, watch, job.done_steps)
+        self.batches, self.held_out = job.task.data.batches(config), job.task.data.held_out
+        if config.overfit:  # which is judged on what it is shown
+            self.batches = repeated = OneBatch(self.batches)
+            self.held_out = repeated.examples
+        compute = job.task.with_kernels(hardware.compute_for(config), partial(self.remark, "fallback"))
         self.programs = Programs(job.placement, compute, lambda category: partial(self.compiling, category))
         self.stop_votes = cache(self.programs.stop_votes)
 
@@ -76,6 +75,9 @@ class Loop:
             self.train()
             self.watchdog.rest()
             self.saver.finish()
+        except Exception:
+            self.watch.charge("down" if self.team.size > 1 else "other")  # it may have waited long for a lost rank
+            raise
         finally:
             self.saver.wait()
             self.watchdog.rest()
@@ -94,11 +96,11 @@ class Loop:
             return "interrupted", asked.name
         return "finished", ""
 
-    def dispatch(self, step: int, batch: Batch, lookahead: int) -> None:
+    def dispatch(self, step: int, batch: Any, lookahead: int) -> None:
         job, number = self.job, np.int32(step)
         grads, scores = self.programs.gradient_step(job.state.model, batch, number)
         if not lookahead:  # a CPU may do the work within the call
-            scores.block_until_ready()
+            scores["loss"].block_until_ready()
         with self.speed.optimizing():
             votes = self.stop_votes(self.stop.signal or 0)
             job.state, readings = self.programs.update_step(job.state, grads, scores, number, votes)
@@ -118,7 +120,8 @@ class Loop:
             self.collect(leave=lookahead)
             last, stopping = step == config.steps, bool(self.stopped_by)
             evaluating, saving = _due(step, config.eval.every) or last, _due(step, config.checkpoint.every)
-            if evaluating or saving or stopping or self.diverged:
+            previewing = _due(step, config.sample.every) and not last  # the last follows the last checkpoint
+            if evaluating or saving or previewing or stopping or self.diverged:
                 self.collect(leave=0)
                 if self.diverged:
                     return
@@ -126,6 +129,10 @@ class Loop:
                 self.checkpoint(eval_loss, due=saving, final=last or (stopping := bool(self.stopped_by)))
                 if stopping:
                     return
+                if previewing:
+                    with self.watchdog.resting():
+                        record_previews(job, self.recorder, self.errors, step)
+                    self.watch.charge("eval")
 
     @property
     def stopped_by(self) -> signal.Signals | None:
@@ -144,7 +151,7 @@ class Loop:
         """Wait for the device to finish all but `leave` steps, and log them."""
         while len(self.in_flight) > leave:
             self.step, scores, result = self.in_flight.popleft()
-            scores.block_until_ready()
+            scores["loss"].block_until_ready()
             with self.speed.optimizing():
                 readings = result.as_dict()
             self.watch.charge("steps")
@@ -176,21 +183,17 @@ class Loop:
         self.display.update(self.step, readings)
 
     def evaluate(self, cancellable: bool) -> float | None:
-        if self.held_out is None:
+        if self.held_out is None or not len(self.held_out):
             return None
 
-        def score(model: GPT, batch: Batch) -> Any:
+        def cancelled() -> bool:
             self.watchdog.beat()
-            return self.programs.score_step(model, self.programs.batch(len(batch), batch.__getitem__))
+            return cancellable and bool(self.stopped_by)
 
-        model, at_once = self.job.state.model, self.job.placement.division.sequences_a_round
-        readings = evaluate(score, model, self.held_out, at_once, lambda: cancellable and bool(self.stopped_by))
+        readings = evaluate(self.programs, self.job.state.model, self.held_out, cancelled)
         if readings and self.team.leads:
             self.recorder.metrics(readings, self.step)
-            loss, bits = readings["eval/loss"], readings["eval/bits_per_byte"]
-            self.display.say(
-                f"step {self.step}/{self.config.steps} | eval loss {loss:.4f} | eval bits per byte {bits:.3f}"
-            )
+            self.display.evaluated(self.step, readings)
         self.watch.charge("eval")
         return readings.get("eval/loss")
 

@@ -6,11 +6,11 @@ import jax
 import optax
 from jax.sharding import NamedSharding
 
-from stoker.train.config import ModelConfig, OptimConfig
-from stoker.train.models.gpt import GPT
+from stoker.train.config import OptimConfig
 from stoker.train.optimizers.muon import scale_by_muon
 from stoker.train.optimizers.shampoo import scale_by_shampoo
 from stoker.train.optimizers.soap import scale_by_soap
+from stoker.train.tasks.base import Task
 
 
 def schedule(config: OptimConfig, steps: int) -> optax.Schedule:
@@ -33,12 +33,14 @@ def schedule(config: OptimConfig, steps: int) -> optax.Schedule:
     return optax.join_schedules([optax.linear_schedule(0.0, peak, warmup), decay], [warmup]) if warmup else decay
 
 
-def _matrices(model: GPT) -> Any:
+def _matrices(model: Any) -> Any:
     return jax.tree.map(lambda weight: weight.ndim > 1, model)
 
 
-def _inside_blocks(model: GPT) -> Any:
-    return jax.tree.map_with_path(lambda path, _: path[0].name == "blocks", model)
+def _inside_blocks(model: Any) -> Any:
+    return jax.tree.map_with_path(
+        lambda path, _: "blocks" in jax.tree_util.keystr(path, simple=True, separator=" ").split(), model
+    )
 
 
 def _scaling(config: OptimConfig, spread: NamedSharding | None) -> optax.GradientTransformation:
@@ -64,11 +66,9 @@ def direction(config: OptimConfig, spread: NamedSharding | None = None) -> optax
     return optax.named_chain(*stages)
 
 
-def state_bytes(config: OptimConfig, model: ModelConfig) -> int:
-    """Each layer adds as much as the one before, so two small models tell it for any depth."""
+def state_bytes(task: Task) -> int:
+    def measure(model: Any) -> dict[str, int]:
+        state = jax.eval_shape(direction(task.config.optim).init, model)
+        return {"bytes": sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state))}
 
-    def of_depth(layers: int) -> int:
-        state = jax.eval_shape(direction(config).init, GPT.abstract(model.model_copy(update={"layers": layers})))
-        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state))
-
-    return (one := of_depth(1)) + (model.layers - 1) * (of_depth(2) - one)
+    return task.at_any_depth(measure)["bytes"]

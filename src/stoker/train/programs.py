@@ -11,7 +11,6 @@ import numpy as np
 
 from stoker.record.events import Category
 from stoker.train.compiled import Compiled, CompileWatcher
-from stoker.train.data.batches import Batch
 from stoker.train.models.compute import Compute
 from stoker.train.parallel import axes
 from stoker.train.parallel.placement import Placement, abstract, shardings
@@ -32,20 +31,22 @@ class Programs:
         config, everywhere, of_batch = placement.config, placement.everywhere, placement.of_batch
         compute, leaks = replace(compute, layout=placement.layout), config.debug.check_leaks
         state = abstract(placement.state)
-        batch = jax.ShapeDtypeStruct((config.batch, config.model.context + 1), np.int32, sharding=of_batch)
+        self.placement, self._example = placement, placement.task.example()
+        batch = jax.ShapeDtypeStruct((config.batch, *self._example.shape), self._example.dtype, sharding=of_batch)
         step = jax.ShapeDtypeStruct((), np.int32, sharding=everywhere)
-        halfway = placement.of_replicas((state.model, jax.ShapeDtypeStruct((2,), np.float32, sharding=everywhere)))
-        self._placement = placement
         self._stops = jax.ShapeDtypeStruct((config.mesh.size,), np.float32, sharding=placement.sharding(axes.ALL))
         self.gradient_arguments = (state.model, batch, step)
-        self.update_arguments = (state, *halfway, step, self._stops)
+        halfway = (
+            _shardings_of(placement.of_replicas(state.model)),
+            placement.sharding(("data",)) if placement.replicas > 1 else everywhere,
+        )
         self.gradient_step = Compiled(
             make_gradient_step(placement, compute),
             compute,
             watcher("steps"),
             check_leaks=leaks,
             in_shardings=_shardings_of(self.gradient_arguments),
-            out_shardings=_shardings_of(halfway),
+            out_shardings=halfway,
         )
         self.update_step = Compiled(
             make_update_step(placement),
@@ -53,7 +54,7 @@ class Programs:
             watcher("steps"),
             donate=(0,),
             check_leaks=leaks,
-            in_shardings=_shardings_of(self.update_arguments),
+            in_shardings=(shardings(placement.state), *halfway, everywhere, self._stops.sharding),
             out_shardings=(shardings(placement.state), everywhere),
         )
         self.score_step = Compiled(
@@ -61,15 +62,20 @@ class Programs:
             compute,
             watcher("eval"),
             check_leaks=leaks,
-            in_shardings=(shardings(placement.model), of_batch),
+            in_shardings=(shardings(placement.model), of_batch, everywhere),
             out_shardings=everywhere,
         )
 
-    def batch(self, count: int, rows: Callable[[slice], Batch]) -> Any:
+    @property
+    def update_arguments(self) -> tuple[Any, ...]:
+        halfway = self.gradient_step.jitted.eval_shape(*self.gradient_arguments)
+        return abstract(self.placement.state), *halfway, self.gradient_arguments[2], self._stops
+
+    def batch(self, count: int, rows: Callable[[slice], Any]) -> Any:
         """`rows` is asked only for the sequences of this process's devices."""
-        if (sharding := self._placement.of_batch).is_fully_addressable:
+        if (sharding := self.placement.of_batch).is_fully_addressable:
             return rows(slice(None))  # a compiled program divides it faster than Python does
-        shape, read = (count, self._placement.config.model.context + 1), cache(lambda *ends: rows(slice(*ends)))
+        shape, read = (count, *self._example.shape), cache(lambda *ends: rows(slice(*ends)))
         return jax.make_array_from_callback(shape, sharding, lambda at: read(*(at or [slice(None)])[0].indices(count)))
 
     def stop_votes(self, signal: int) -> jax.Array:

@@ -14,6 +14,13 @@ _REDRAW_S = 0.5
 _LINE_S = 5.0
 
 
+def _beside(readings: Mapping[str, float], kind: str) -> str:
+    """The readings that say more at a glance than a loss does."""
+    label = "" if kind == "train" else f"{kind} "
+    shown = {name: readings[key] for name in ("bits_per_byte", "psnr") if (key := f"{kind}/{name}") in readings}
+    return "".join(f" | {label}{name.replace('_', ' ')} {value:.3f}" for name, value in shown.items())
+
+
 class ProgressDisplay:
     def __init__(self, steps: int, done: int, quiet: bool = False) -> None:
         self._steps = steps
@@ -38,13 +45,18 @@ class ProgressDisplay:
     def say(self, text: str) -> None:
         self._console.print(printable(text), soft_wrap=True)
 
+    def evaluated(self, step: int, readings: Mapping[str, float]) -> None:
+        self.say(f"step {step}/{self._steps} | eval loss {readings['eval/loss']:.4f}{_beside(readings, 'eval')}")
+
     def update(self, step: int, readings: Mapping[str, float]) -> None:
         now = time.monotonic()
         self._first = first_step, began = self._first or (step, now)
         if now - self._shown < (_REDRAW_S if self._live else _LINE_S) and step < self._steps:
             return
         self._shown = now
-        status = f"loss {readings['train/loss']:.4f} | tokens/s {readings['perf/tokens_per_s']:,.0f}"
+        unit = next(unit for unit in ("frames", "tokens", "samples") if f"perf/{unit}_per_s" in readings)
+        status = f"loss {readings['train/loss']:.4f}{_beside(readings, 'train')}"
+        status += f" | {unit}/s {readings[f'perf/{unit}_per_s']:,.0f}"
         if first_step < step < self._steps:
             status += f" | eta {duration((now - began) / (step - first_step) * (self._steps - step))}"
         if self._live:

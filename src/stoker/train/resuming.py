@@ -69,7 +69,7 @@ class Shelves:
                 self._team.gather()
             return mirror.finished() if self._team.leads else []
         except NoAnswerError as error:
-            if not (self._team.shares_disk and RunFolder.is_run(self._run.path)):
+            if not (self._team.shares_disk and any(self._run.path.glob("attempt-*"))):
                 raise  # the bucket may hold the run's only checkpoints
             self._remark("mirror-failed", f"{error} The run goes on from its own disk, and uploads when it can.")
             return []

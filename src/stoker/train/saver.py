@@ -74,7 +74,7 @@ class Saver:
         pieces = own_pieces(job.placement.state, job.state)
         if eval_loss is not None and self.is_best(eval_loss):
             self._best_loss = eval_loss
-        manifest = Manifest(step, flat_values(job.config), job.data.fingerprint, eval_loss)
+        manifest = Manifest(step, flat_values(job.config), job.task.data.fingerprint, eval_loss)
         self._saving = self._thread.submit(self._write, manifest, pieces, prune, mirror)
 
     def wait(self) -> None:
@@ -109,7 +109,7 @@ class Saver:
                 if not fault:
                     parts = {one.part: one.checksums for one in written}
                     draft.commit(
-                        msgspec.structs.replace(manifest, id=written[0].id), parts, self._job.data.tokenizer.spec
+                        msgspec.structs.replace(manifest, id=written[0].id), parts, self._job.task.data.tokenizer_spec
                     )
             except OSError as error:
                 fault = _in_words(error)

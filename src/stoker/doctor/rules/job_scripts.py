@@ -21,7 +21,7 @@ from stoker.record.scripts import DIRECTIVE, Script, scripts_in
 
 SHELLCHECK_S = 30
 # Warnings about style, or about what ShellCheck cannot see. A missing shebang and DOS line ends have rules here.
-_NOT_BUGS = "1017,1090,1128,2034,2046,2048,2068,2124,2148,2155,2164,2206,2207"
+_NOT_BUGS = "1017,1083,1090,1128,2027,2034,2045,2046,2048,2068,2124,2145,2148,2155,2164,2206,2207"
 _UNPARSED = (1009, 1072, 1073)
 _LOOSE_EQUALS = re.compile(r"\s(--[\w-]+)(?:\s+=|=\s+[^\s#])")
 _EXPANDS = re.compile(r"""(?:^|\s)(--?[\w-]+)[= ]+(?:~|[^\s"'#]*\$[\w({]|"[^"]*\$[\w({][^"]*/)""")
@@ -67,10 +67,15 @@ def _of_sbatch(name: str, script: Script) -> Iterator[Bug]:
         late = next((number for number, line in enumerate(lines, 1) if line.startswith("#!/")), None)
         what = "The shebang is not on the first line" if late else "There is no shebang"
         yield Bug(name, late or 1, f"{what}, so sbatch refuses the script.", "Begin it with #!/bin/bash.")
-    if "\r\n" in script.text:
+    if "\r\n" in script.text or len(lines) == 1 < len(script.text.splitlines()):
         yield Bug(name, 1, "The script has DOS line ends, so sbatch refuses it.", "Convert it with dos2unix.")
+    until = None  # the end of a here-document, which may hold another job's script
     for number, line in enumerate(lines, 1):
-        if DIRECTIVE.match(line):
+        if until:
+            until = None if line.strip() == until else until
+        elif document := re.match(r"[^#]*[^<]<<-?\s*['\"\\]?(\w+)", line):
+            until = document[1]
+        elif DIRECTIVE.match(line):
             if problem := _of_directive(line.rstrip(), after_commands):
                 yield Bug(name, number, *problem)
         elif (typo := re.match(r"#(\w{5,7})(?: +|(?=--))-", line)) and difflib.get_close_matches(

@@ -38,5 +38,8 @@ def wordless_ending(case: Case) -> Iterator[Finding]:
     kind = (
         "cancelled" if last.outcome == "interrupted" else known.kind if known and known.role == "fault" else "exception"
     )
-    advice = "`stoker logs` shows its last lines." if kind == "exception" else ADVICE[kind]
+    where_to_look = (
+        "`stoker logs` shows its last lines." if last.lives else "Its output is in the run's job-N/slurm.out."
+    )
+    advice = where_to_look if kind == "exception" else ADVICE[kind]
     yield Finding(kind, "error", f"The job ended{where}: {last.reason[:300].rstrip('.')}.", advice, places)

@@ -58,7 +58,7 @@ def call(*command: str) -> str:
 
 def my_jobs() -> dict[str, Listed]:
     """By id. Slurm lists a job for some minutes after its end."""
-    table = call("squeue", "-h", "-r", "-t", "all", "-u", getpass.getuser(), "-o", _APART.join(_FIELDS))
+    table = call("squeue", "-h", "-r", "-a", "-t", "all", "-u", getpass.getuser(), "-o", _APART.join(_FIELDS))
     rows = (row.split(_APART, len(_FIELDS) - 1) for row in table.split("\n"))
     return {row[0]: Listed(*row) for row in rows if len(row) == len(_FIELDS)}
 

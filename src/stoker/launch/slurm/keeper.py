@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from types import FrameType
 
+from stoker.launch import snapshot
 from stoker.launch.slurm import commands, endings
 from stoker.launch.slurm.commands import SlurmError
 from stoker.record.submission import JobFolder, Submission, is_over
@@ -24,7 +25,9 @@ class Keeper:
     def __init__(self, job: JobFolder, submission: Submission, command: Sequence[str]) -> None:
         self._job, self._submission, self._command = job, submission, list(command)
         self._place = os.environ.pop(PLACE_VARIABLE, "queue")
-        self._id = os.environ.get("SLURM_JOB_ID", "")
+        array, task = os.environ.get("SLURM_ARRAY_JOB_ID"), os.environ.get("SLURM_ARRAY_TASK_ID")
+        # One task's own id is that of the whole array, which Slurm would then requeue.
+        self._id = f"{array}_{task}" if array and task else os.environ.get("SLURM_JOB_ID", "")
         self._child: subprocess.Popen[bytes] | None = None
         self._signals: set[int] = set()
 
@@ -41,7 +44,7 @@ class Keeper:
             return []
         cpus = os.environ.get("SLURM_CPUS_PER_TASK")  # which srun does not inherit
         own = ["--overlap"] if self._place == "allocation" else []
-        return ["srun", "--kill-on-bad-exit=1", *own, *([f"--cpus-per-task={cpus}"] if cpus else [])]
+        return ["srun", "--kill-on-bad-exit=1", "--export=ALL", *own, *([f"--cpus-per-task={cpus}"] if cpus else [])]
 
     def _begin(self) -> None:
         job = self._job
@@ -68,7 +71,9 @@ class Keeper:
             time.sleep(0.2)
             if signal.SIGTERM in self._signals:  # SIGKILL may come before the tasks have ended
                 endings.record_words(self._job)
-        deadline = time.monotonic() + (_WORD_FROM_SLURM_S if status and self._place == "queue" else 0)
+        deadline = time.monotonic() + (
+            _WORD_FROM_SLURM_S if (status or self._signals) and self._place == "queue" else 0
+        )
         while time.monotonic() < deadline and not any("*** JOB" in line for line in endings.log_tail(self._job)):
             time.sleep(0.1)
         return status if status >= 0 else 128 - status
@@ -110,12 +115,21 @@ class Keeper:
         from stoker.launch.slurm.sequel import Ending, sequel_of  # the doctor takes its time to load
 
         queued = self._place == "queue"
-        preempted = queued and status != 0 and not any("*** JOB" in word for word in words) and self._is_preempted()
+        preempted = (
+            queued
+            and (status != 0 or signal.SIGTERM in self._signals)
+            and not any("*** JOB" in word for word in words)
+            and self._is_preempted()
+        )
         sequel = sequel_of(
             job, self._submission, Ending(status, words, self._signals, preempted, job.attempts() > before)
         )
         if queued and sequel.requeue_for and self._requeue(sequel.requeue_for, sequel.text, sequel.faulty_host):
             return status
+        if sequel.said:
+            job.add("said", sequel.said)
+        for text in snapshot.hand_back(job.path):
+            warn(text)
         job.add(
             sequel.outcome, sequel.text if not sequel.requeue_for else f"It was not requeued after {sequel.requeue_for}"
         )

@@ -15,6 +15,8 @@ _PLAIN = re.compile(r"(?:--[\w-]+=)?[\w@%+:./-]+", re.ASCII)
 _ESCAPES = {"\n": r"\n", "\t": r"\t", "'": r"\'", "\\": r"\\"}
 _LOOKS_LIKE_A_MISTAKE = "\u2018\u2019\u201c\u201d\u2033\u2036\u2013\u2014"  # to ShellCheck
 
+Option = tuple[str, str | None]
+
 
 class Task(NamedTuple):
     folder: Path  # of its job
@@ -36,18 +38,24 @@ def quoted(text: str) -> str:
     return f"$'{''.join(map(escaped, text))}'"
 
 
-def _directive(option: str, value: object = None) -> str:
-    """sbatch reads quotes and backslashes as a shell does, but expands nothing, and ends at a line's end."""
-    text = "".join(char if char.isprintable() else " " for char in str(value))
-    safe = (
-        text if re.fullmatch(r"[\w@%+=:,./~-]+", text, re.ASCII) else '"{}"'.format(re.sub(r'["\\]', r"\\\g<0>", text))
+def _directive(option: str, value: str | None) -> str:
+    """sbatch reads quotes and backslashes as a shell does, but expands nothing."""
+    if value is None:
+        return f"#SBATCH {option}"
+    escaped = re.sub(r'["\\]', r"\\\g<0>", value)
+    return (
+        f"#SBATCH {option}={value}"
+        if re.fullmatch(r"[\w@%+=:,./~-]+", value, re.ASCII)
+        else f'#SBATCH {option}="{escaped}"'
     )
-    return f"#SBATCH {option}" if value is None else f"#SBATCH {option}={safe}"
 
 
-def _directives(name: str, log: str, profile: Profile, array: str | None, requeue: bool) -> Iterator[str]:
+def sbatch_options(name: str, log: str, profile: Profile, array: str | None, requeue: bool | None) -> Iterator[Option]:
+    """`log` is a pattern in Slurm's notation."""
     options = {
-        "job-name": name[:200],
+        "job-name": "".join(
+            char if char.isprintable() else " " for char in name[:200]
+        ),  # a directive ends with its line
         "account": profile.account,
         "partition": profile.partition,
         "qos": profile.qos,
@@ -62,12 +70,14 @@ def _directives(name: str, log: str, profile: Profile, array: str | None, requeu
         "output": log,
         "open-mode": "append",
     }
-    yield from (_directive(f"--{option}", value) for option, value in options.items() if value)
+    yield from ((f"--{option}", str(value)) for option, value in options.items() if value)
     if requeue:
         warning = profile.warning_s or min(USUAL_WARNING_S, (profile.seconds or 10**6) // 4 or 1)
-        yield from (_directive("--requeue"), _directive("--signal", f"B:USR1@{warning}"))
+        yield from (("--requeue", None), ("--signal", f"B:USR1@{warning}"))
+    elif requeue is False:
+        yield "--no-requeue", None
     for option, has_value, value in (extra.partition("=") for extra in profile.sbatch):
-        yield _directive(option, value if has_value else None)
+        yield option, value if has_value else None
 
 
 def _variables(task: Task) -> list[str]:
@@ -83,20 +93,13 @@ def _variables(task: Task) -> list[str]:
 
 
 def job_script(
-    name: str,
-    tasks: Sequence[Task],
-    log: str,
-    profile: Profile,
-    environment: Mapping[str, str],
-    requeue: bool,
-    array: str | None,
+    options: Sequence[Option], tasks: Sequence[Task], profile: Profile, environment: Mapping[str, str]
 ) -> str:
-    """`log` is a pattern in Slurm's notation."""
-    lines = ["#!/bin/bash", *_directives(name, log, profile, array, requeue), "", "set -eo pipefail"]
+    lines = ["#!/bin/bash", *(_directive(*option) for option in options), "", "set -eo pipefail"]
     lines += [f"module load {quoted(module)}" for module in profile.modules]
     lines += [f"cd {quoted(str(Path.cwd()))}", *profile.setup]
     lines += [f"export {key}={quoted(value)}" for key, value in {**profile.environment, **environment}.items()]
-    if array:
+    if "--array" in dict(options):
         lines += ["", f'case "${TASK_VARIABLE}" in']
         for index, task in enumerate(tasks):
             lines += [f"{index})", *(f"    {line}" for line in _variables(task)), "    ;;"]
@@ -108,7 +111,7 @@ def job_script(
             *lines,
             "",
             "# The code as it was at submission.",
-            'export PYTHONPATH="$code${PYTHONPATH:+:$PYTHONPATH}"',
+            'export PYTHONPATH="$code${PYTHONPATH:+:$PYTHONPATH}" STOKER_CODE="$job"/code',
             "# This starts the command with srun, records how it ends, and requeues the job if that would help.",
             f'exec {quoted(sys.executable)} -P -m stoker.launch.slurm.keeper "$job" "${{command[@]}}"',
             "",

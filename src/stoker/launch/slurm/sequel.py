@@ -15,6 +15,8 @@ from stoker.record.loading import load_run
 from stoker.record.submission import JobFolder, Submission
 
 PLANNED = ("time-limit", "preempted")
+_BLIND_REQUEUES = 30  # of a command that prints no steps, so that its progress cannot be seen
+_STOPS = {signal.SIGTERM, signal.SIGINT}
 _PASSING_FAULTS = ("node-failure", "hardware-fault", "collective-timeout", "hang", "port-in-use")
 
 
@@ -31,6 +33,7 @@ class Sequel(NamedTuple):
     text: str
     requeue_for: str = ""
     faulty_host: str | None = None
+    said: str = ""  # a line for the doctor, where Slurm has given none
 
 
 def _fruitless(job: JobFolder, report: Report, began: bool) -> int:
@@ -80,16 +83,27 @@ def _node_of(job: JobFolder, rank: int | None) -> str | None:
 
 def sequel_of(job: JobFolder, submission: Submission, ending: Ending) -> Sequel:
     report = diagnose(load_run(job.run, is_notable))
-    ran_to_its_end = report.outcome == "finished" if submission.trains else not ending.status and not ending.signals
-    if ran_to_its_end or (not ending.status and not submission.requeue):
+    ran_to_its_end = (
+        report.outcome == "finished" if submission.trains else not (ending.status or ending.signals or ending.words)
+    )
+    cut_short = (
+        ending.preempted or bool(_STOPS & set(ending.signals)) or any("*** JOB" in word for word in ending.words)
+    )
+    if ran_to_its_end or (not ending.status and not submission.requeue and not cut_short):
         return Sequel("finished", "Finished")
     stuck = _fruitless(job, report, ending.began)
+    allowed = submission.retries if submission.trains or report.case.progress else _BLIND_REQUEUES
     if planned := _planned(ending, report):
         what = "for its time limit" if planned == "time-limit" else "after Slurm took its nodes"
-        if "DUE TO JOB REQUEUE" in " ".join(ending.words) or (submission.requeue and stuck <= submission.retries):
+        if "DUE TO JOB REQUEUE" in " ".join(ending.words) or (submission.requeue and stuck <= allowed):
             return Sequel("interrupted", f"Requeued {what}", planned)
-        why = f"{stuck} allocations in a row made no progress" if submission.requeue else "it was not submitted so"
-        return Sequel("interrupted", f"Not requeued {what}: {why}")
+        said = "" if cut_short else "stoker: the job stopped due to time limit, on Slurm's warning"
+        why = (
+            f"{stuck} allocations in a row showed no progress (see the profile's `retries`)"
+            if submission.requeue
+            else "it was not submitted so"
+        )
+        return Sequel("interrupted", f"Not requeued {what}: {why}", said=said)
     if not ending.began and not any("*** JOB" in word for word in ending.words):
         return Sequel("failed", f"It could not start: {last_words(job) or f'exit status {ending.status}'}")
     fault, faults = (
@@ -99,7 +113,7 @@ def sequel_of(job: JobFolder, submission: Submission, ending: Ending) -> Sequel:
     if fault and faults < submission.retries:
         host = _node_of(job, report.cause.rank) if fault == "hardware-fault" and report.cause else None
         return Sequel("failed", f"Requeued after {fault}: retry {faults + 1} of {submission.retries}", fault, host)
-    cause = report.cause.kind if report.cause else f"exit status {ending.status}"
-    stopped = cause == "cancelled" or bool({signal.SIGTERM, signal.SIGINT} & set(ending.signals))
+    cause = report.cause.kind if report.cause else "a signal" if cut_short else f"exit status {ending.status}"
+    stopped = cause == "cancelled" or cut_short
     why = "" if stopped else ", and no retry is left" if fault else ", which would only repeat"
     return Sequel("interrupted" if stopped else "failed", f"Stopped after {cause}{why}")

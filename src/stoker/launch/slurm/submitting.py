@@ -2,6 +2,7 @@
 
 import contextlib
 import getpass
+import itertools
 import os
 import re
 import shutil
@@ -43,7 +44,7 @@ class Planned:
 @dataclass(frozen=True)
 class Wishes:
     profile: Profile
-    requeue: bool
+    requeue: bool | None  # None: only after faults
     sweep: bool
     at_once: int | None = None
     live_code: bool = False
@@ -63,29 +64,41 @@ class Batch:
         self._code = snapshot.take([word for run in runs for word in run.command] if copied else None, store.root)
 
     def _task(self, run: Planned, job: JobFolder) -> script.Task:
-        command = [sys.executable, "-P", "-m", "stoker"]
+        command, runs_a_module = [sys.executable, "-P", "-m", "stoker"], False
         if run.config is None:
             own = self._code.rewritten(run.command, job.path)
             # `python -m` would look in the current folder before it looks in the copy.
-            own[1:1] = ["-P"] * (own[1:2] == ["-m"] and bool(self._code.files) and "python" in Path(own[0]).name)
+            options = list(itertools.takewhile(lambda word: not word.endswith(".py"), own[1:]))
+            runs_a_module = "python" in Path(own[0]).name and "-m" in options and bool(self._code.files)
+            own[1:1] = ["-P"] * runs_a_module
             command += ["exec", f"--id={run.info.id}", f"--project={run.info.project}", "--", *own]
         else:
             command += ["train", str(job.path / _CONFIG)]
-        return script.Task(job.path, command, self._code.import_path(job.path))
+        return script.Task(job.path, command, self._code.import_path(job.path, runs_a_module))
 
-    def script(self, here: bool = False) -> str:
+    def _options(self) -> list[script.Option]:
         wishes, first, log = self._wishes, self.runs[0].info, str(self.jobs[0].log).replace("%", "%%")
         array = f"0-{len(self.runs) - 1}{f'%{wishes.at_once}' if wishes.at_once else ''}" if wishes.sweep else None
         if array:
             log = re.sub(r"-0(/job-\d+/[^/]+)$", r"-%a\1", log)
         name = (first.group if array else first.name) or first.id
-        profile = wishes.profile.model_copy(update={"modules": ()}) if here else wishes.profile
+        return list(script.sbatch_options(name, log, wishes.profile, array, wishes.requeue))
+
+    def script(self, here: bool = False) -> str:
+        profile = self._wishes.profile.model_copy(update={"modules": ()}) if here else self._wishes.profile
         tasks = [self._task(run, job) for run, job in zip(self.runs, self.jobs, strict=True)]
-        return script.job_script(
-            name, tasks, log, profile, {"STOKER_DIR": str(self._store.root)}, wishes.requeue, array
-        )
+        return script.job_script(self._options(), tasks, profile, {"STOKER_DIR": str(self._store.root)})
+
+    def _refuse_if_relabelled(self) -> None:
+        """A sweep's id again resumes its runs, which must then stand for the same points."""
+        for run, job in zip(self.runs, self.jobs, strict=True) if self._wishes.sweep else ():
+            if (job.run.path / "run.json").exists() and (name := job.run.info().name) != run.info.name:
+                raise UserError(
+                    f"Run '{run.info.id}' is '{name}' already, not '{run.info.name}'. Give this sweep another id."
+                )
 
     def _refuse_if_busy(self) -> None:
+        self._refuse_if_relabelled()
         runs = [job.run for job in self.jobs]
         if waiting := open_jobs(runs):
             settle(waiting, commands.my_jobs() if any(own.job_id for own in waiting.values()) else {})
@@ -112,8 +125,8 @@ class Batch:
 
     def _submission(self, run: Planned) -> Submission:
         wishes, settings = self._wishes, Redactor().value(dict(run.settings))
-        trains, retries = run.config is not None, wishes.profile.retries
-        return Submission(getpass.getuser(), str(self.jobs[0].script), trains, wishes.requeue, retries, settings)
+        trains, retries = run.config is not None, 0 if wishes.requeue is False else wishes.profile.retries
+        return Submission(getpass.getuser(), str(self.jobs[0].script), trains, bool(wishes.requeue), retries, settings)
 
     def _withdraw(self, jobs: Sequence[JobFolder], new: Sequence[bool]) -> None:
         for job, is_new in zip(jobs, new, strict=True):
@@ -130,7 +143,9 @@ class Batch:
             for run, job in zip(self.runs, self.jobs, strict=True):
                 self._store.open_run(run.info)
                 job.add("queued", "Submitted")
-            answer = commands.call("sbatch", "--parsable", str(self.jobs[0].script))
+            # Once more on the command line, since SBATCH_* variables would win over the script's directives.
+            options = (name if value is None else f"{name}={value}" for name, value in self._options())
+            answer = commands.call("sbatch", "--parsable", *options, str(self.jobs[0].script))
             if not (found := re.search(r"(?m)^(\d+)(?:;\S+)?\s*$", answer)):
                 raise UserError(f"sbatch gave no job id. It said: {answer.strip()[:500]}")
         except BaseException:

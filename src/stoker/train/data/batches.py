@@ -1,6 +1,6 @@
 """Batches that depend on the seed and the step alone, so that a resume needs no state from the loader."""
 
-from dataclasses import dataclass
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,6 +9,21 @@ from stoker.train.data.tokenizer import Tokens
 
 Batch = NDArray[np.int32]  # [sequences, context + 1]: the inputs and, shifted by one, the targets
 _BLOCK = 2048
+
+
+class Examples(Protocol):
+    def __len__(self) -> int: ...
+    def __getitem__(self, indices: NDArray[np.int64], /) -> NDArray[Any]: ...
+
+
+class Batches(Protocol):
+    def epoch_after(self, step: int) -> float: ...
+    def rows(self, step: int, which: slice) -> NDArray[Any]: ...
+
+
+def _keys(seed: int, epoch: int) -> NDArray[np.uint64]:
+    """SeedSequence, unlike NumPy's generators, promises the same numbers in every release."""
+    return np.random.SeedSequence([seed, epoch]).generate_state(7, np.uint64).astype(np.uint64)
 
 
 def shuffled(positions: NDArray[np.int64], count: int, keys: NDArray[np.uint64]) -> NDArray[np.int64]:
@@ -54,8 +69,7 @@ class TrainBatches:
         offsets = len(self._tokens) - self.windows_per_epoch * self._context
         starts = np.empty_like(samples)
         for epoch in np.unique(epochs).tolist():
-            # SeedSequence, unlike NumPy's generators, promises the same numbers in every release.
-            keys = np.random.SeedSequence([self._seed, epoch]).generate_state(7, np.uint64).astype(np.uint64)
+            keys = _keys(self._seed, epoch)
             order = shuffled(positions[epochs == epoch], self.windows_per_epoch, keys[1:])
             starts[epochs == epoch] = int(keys[0]) % offsets + order * self._context
         return starts
@@ -73,10 +87,34 @@ class TrainBatches:
         return windows(self._tokens, self._block[1][index, which], self._context)
 
 
-@dataclass(frozen=True)
-class EvalSet:
-    windows: Batch  # padded with -1 where the text ends before the window does
-    target_bytes: int
+class ShuffledBatches:
+    """Each epoch visits every example once, in an order of its own."""
+
+    def __init__(self, examples: Examples, batch: int, seed: int) -> None:
+        self._examples, self._batch, self._seed = examples, batch, seed
+
+    def epoch_after(self, step: int) -> float:
+        return step * self._batch / len(self._examples)
+
+    def rows(self, step: int, which: slice) -> NDArray[Any]:
+        count = len(self._examples)
+        epochs, positions = np.divmod((step - 1) * self._batch + np.arange(self._batch)[which], count)
+        for epoch in np.unique(epochs).tolist():
+            positions[epochs == epoch] = shuffled(positions[epochs == epoch], count, _keys(self._seed, epoch)[1:])
+        return self._examples[positions]
+
+
+class OneBatch:
+    """The first of some batches, at every step."""
+
+    def __init__(self, batches: Batches) -> None:
+        self.examples = batches.rows(1, slice(None))
+
+    def epoch_after(self, step: int) -> float:
+        return step
+
+    def rows(self, step: int, which: slice) -> NDArray[Any]:
+        return self.examples[which]
 
 
 def eval_windows(tokens: Tokens, context: int, max_tokens: int) -> Batch:

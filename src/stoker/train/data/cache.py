@@ -3,8 +3,6 @@
 import hashlib
 import os
 import re
-import shutil
-import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -15,8 +13,7 @@ import numpy as np
 from rich.console import Console
 from rich.progress import DownloadColumn, Progress
 
-from stoker.common.errors import UserError
-from stoker.train.data.cache_root import cache_root
+from stoker.train.data.cache_root import cached, stamps_of
 from stoker.train.data.sources import DataFile, text_pieces
 from stoker.train.data.tokenizer import Tokenizer, Tokens, tokenizer_from_spec, train_bpe
 
@@ -133,25 +130,10 @@ def _open(folder: Path, tokenizer: Tokenizer | int) -> Corpus | None:
 
 def tokenized(files: Sequence[DataFile], field: str, tokenizer: Tokenizer | int) -> Corpus:
     """The files as tokens. A number in place of a tokenizer asks for a BPE of that size, trained on them."""
-    stats = [(os.fsencode(file.path), file.from_folder, file.path.stat()) for file in files]
-    stamps = [(*names, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for *names, stat in stats]
-    recipe = (CACHE_FORMAT, stamps, field, tokenizer if isinstance(tokenizer, int) else tokenizer.spec)
-    folder = cache_root("tokens") / hashlib.sha256(msgspec.json.encode(recipe)).hexdigest()[:24]
-    if corpus := _open(folder, tokenizer):
-        return corpus
-    try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder.parent) as scratch:
-            (draft := Path(scratch, "tokens")).mkdir()
-            _write(draft, files, field, tokenizer)
-            if not _open(folder, tokenizer):  # another job may have built the same cache meanwhile
-                shutil.rmtree(folder, ignore_errors=True)
-                draft.rename(folder)
-    except OSError as error:
-        if error.filename and not str(error.filename).startswith(str(folder.parent.parent)):
-            raise UserError(f"Cannot open {error.filename}: {error.strerror}.") from error
-        if not _open(folder, tokenizer):
-            raise UserError(f"Cannot write tokens to {folder.parent}: {error.strerror}. Set STOKER_CACHE.") from error
-    corpus = _open(folder, tokenizer)
-    assert corpus is not None
-    return corpus
+    recipe = (CACHE_FORMAT, stamps_of(files), field, tokenizer if isinstance(tokenizer, int) else tokenizer.spec)
+    return cached(
+        "tokens",
+        recipe,
+        lambda folder: _open(folder, tokenizer),
+        lambda folder: _write(folder, files, field, tokenizer),
+    )

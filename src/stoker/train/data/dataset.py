@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from stoker.common.errors import UserError
 from stoker.train.config import Config
-from stoker.train.data.batches import EvalSet, eval_windows
 from stoker.train.data.cache import tokenized
 from stoker.train.data.sources import find_files
 from stoker.train.data.tokenizer import Tokenizer, Tokens, load_tokenizer
@@ -40,9 +39,3 @@ def load_dataset(config: Config, tokenizer: Tokenizer | None = None) -> Dataset:
     if len(held_out) < 2 and (val_files or data.val_fraction):
         raise UserError("Too little data to evaluate on. Add data, or set data.val_fraction=0 to do without.")
     return Dataset(corpus.tokens[:cut], held_out, corpus.tokenizer, f"{corpus.digest}:{cut}")
-
-
-def eval_set(tokens: Tokens, tokenizer: Tokenizer, config: Config) -> EvalSet:
-    windows = eval_windows(tokens, config.model.context, config.eval.max_tokens)
-    targets = windows[:, 1:]
-    return EvalSet(windows, tokenizer.count_bytes(targets[targets >= 0]))

@@ -27,6 +27,11 @@ _CONTROL = re.compile(r"[\x00-\x08\x0e-\x1a]")
 class DataFile:
     path: Path
     from_folder: bool  # found in a folder, not named: it may be something else than data
+    url: str | None = None  # of which it is a copy
+
+    @property
+    def shown(self) -> str:
+        return self.url or (os.path.relpath(self.path) if self.path.is_relative_to(Path.cwd()) else str(self.path))
 
 
 def _walk(folder: Path) -> Iterator[Path]:
@@ -49,7 +54,9 @@ def find_files(patterns: Sequence[str], key: str) -> list[DataFile]:
             if not (copies := downloaded(pattern)):
                 raise UserError(f"{key}: nothing is at '{pattern}'. Check the bucket's name too.")
             for name, copy in sorted(copies.items(), key=lambda item: _walking_order(item[0])):
-                files.setdefault(copy, DataFile(copy, from_folder=bool(name) and not glob.has_magic(pattern)))
+                files.setdefault(
+                    copy, DataFile(copy, bool(name) and not glob.has_magic(pattern), f"{pattern}/{name}".rstrip("/"))
+                )
             continue
         named = Path(pattern).expanduser()
         matches = [named] if named.exists() else sorted(map(Path, glob.glob(str(named), recursive=True)))  # noqa: PTH207

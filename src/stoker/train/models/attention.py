@@ -39,11 +39,11 @@ def fused(kernel: Kernel, q: jax.Array, k: jax.Array, v: jax.Array, scale: float
 
 
 @jax.custom_vjp
-def _softmax(scores: jax.Array) -> jax.Array:
+def softmax(scores: jax.Array) -> jax.Array:
     return jax.nn.softmax(scores)
 
 
-_softmax.defvjp(  # keeps only the result, where JAX's own keeps the exponentials too
+softmax.defvjp(  # keeps only the result, where JAX's own keeps the exponentials too
     lambda scores: (weights := jax.nn.softmax(scores), weights),
     lambda weights, gradient: (weights * (gradient - (gradient * weights).sum(-1, keepdims=True)),),
 )
@@ -68,7 +68,7 @@ def attend(
     q, k, v = _shared_out(qkv)
     scoring = replace(compute, precision="fp32") if config.float32_attention else compute
     scores = scoring.product("bhqd,bhkd->bhqk", q, k).astype(jnp.float32)
-    weights = _softmax(scores * scale + jnp.where(visible, 0.0, _MASKED))
+    weights = softmax(scores * scale + jnp.where(visible, 0.0, _MASKED))
     return compute.product("bhqk,bhkd->bhqd", dropout(weights, config.dropout, key), v)
 
 

@@ -1,23 +1,20 @@
 """A causal language model: an embedding, GPT-2's or Llama's pre-norm blocks, and an output layer."""
 
 import math
-from collections.abc import Iterator
 from functools import partial
 from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
-from numpy.typing import NDArray
 
 from stoker.train.config import ModelConfig
 from stoker.train.models import attention
 from stoker.train.models.compute import Compute
 from stoker.train.models.gpt2 import GPT2Block
-from stoker.train.models.layers import Initializer, LayerNorm, RMSNorm, dropout, split_key
+from stoker.train.models.layers import Initializer, LayerNorm, RMSNorm, drawn, dropout, split_key
 from stoker.train.models.llama import LlamaBlock, Rotation, rotation
-from stoker.train.named_arrays import filled, named
+from stoker.train.named_arrays import filled
 
 Cache = list[tuple[jax.Array, jax.Array]]  # each block's keys and values, [batch, heads, context, head width]
 
@@ -54,22 +51,10 @@ class GPT(eqx.Module):
         return cls.create(lambda shape, mean, std: jax.ShapeDtypeStruct(shape, jnp.float32), config)
 
     @classmethod
-    def drawn(cls, config: ModelConfig, seed: int) -> Iterator[tuple[str, NDArray[np.float32]]]:
-        """New weights by name, one at a time. NumPy compiles nothing, and gives the same numbers for any device."""
-        recipes: list[tuple[tuple[int, ...], float, float]] = []
-
-        def next_number(shape: tuple[int, ...], mean: float, std: float) -> int:
-            recipes.append((shape, mean, std))
-            return len(recipes) - 1
-
-        names = {number: name for name, number in named(cls.create(next_number, config)).items()}
-        rng = np.random.default_rng(seed)
-        for number, (shape, mean, std) in enumerate(recipes):
-            yield names[number], rng.standard_normal(shape, np.float32) * std + mean
-
-    @classmethod
     def random(cls, config: ModelConfig, seed: int) -> Self:
-        model: Self = jax.device_put(filled(cls.abstract(config), dict(cls.drawn(config, seed))))
+        model: Self = jax.device_put(
+            filled(cls.abstract(config), dict(drawn(partial(cls.create, config=config), seed)))
+        )
         return model
 
     @property

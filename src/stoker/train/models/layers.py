@@ -1,19 +1,36 @@
 """The parts of a transformer other than attention. Activations are [tokens, features], the shape of one matmul."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
+from numpy.typing import NDArray
 
 from stoker.train.models.compute import Compute
+from stoker.train.named_arrays import named
 
 NORM_EPSILON = 1e-5
 
 # Makes one parameter from its shape, mean and standard deviation. It may return a mere shape, to allocate nothing.
 Initializer = Callable[[tuple[int, ...], float, float], Any]
+
+
+def drawn(create: Callable[[Initializer], Any], seed: int) -> Iterator[tuple[str, NDArray[np.float32]]]:
+    """A model's new weights by name, one at a time. NumPy compiles nothing, and draws the same for any device."""
+    recipes: list[tuple[tuple[int, ...], float, float]] = []
+
+    def next_number(shape: tuple[int, ...], mean: float, std: float) -> int:
+        recipes.append((shape, mean, std))
+        return len(recipes) - 1
+
+    names = {number: name for name, number in named(create(next_number)).items()}
+    rng = np.random.default_rng(seed)
+    for number, (shape, mean, std) in enumerate(recipes):
+        yield names[number], np.asarray(rng.standard_normal(shape, np.float32) * std + mean)
 
 
 class Linear(eqx.Module):

@@ -1,6 +1,7 @@
 """What a model asks of the devices under it. This is the answer for one device; `parallel/layout.py` has a mesh's."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -10,6 +11,7 @@ Product = Callable[[str, jax.Array, jax.Array], jax.Array]
 RunBlock = Callable[[Any, jax.Array, jax.Array | None, Any], jax.Array]  # block, stream, dropout's key, layer number
 
 
+@dataclass(frozen=True)
 class Layout:
     """The stream is [tokens, width]. A block widens it to heads or hidden units, and narrows those again."""
 

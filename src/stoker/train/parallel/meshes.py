@@ -1,4 +1,4 @@
-"""Which meshes fit a config and a number of devices, and how a mesh divides a batch. It needs no JAX."""
+"""Which meshes fit a config and a number of devices, and how a mesh divides a batch."""
 
 import math
 from collections.abc import Iterator
@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from stoker.common.errors import UserError
 from stoker.common.units import counted
 from stoker.train.config import Config, MeshConfig
+from stoker.train.tasks.choosing import task_class
 
 _SUGGESTIONS = 3
 _MICRO_BATCHES_A_STAGE = 4  # with so many, a pipeline idles for under a fifth of the time
@@ -50,12 +51,14 @@ class Division:
 
 def misfit(config: Config, mesh: MeshConfig) -> str | None:
     """Why the model or the batch cannot be divided so."""
-    model, plane = config.model, mesh.cube**2
+    model, plane, usable = config.model, mesh.cube**2, task_class(config.task).axes
+    if idle := next((axis for axis, size in mesh if axis not in usable and (size or 1) > 1), None):
+        return f"task={config.task} cannot use mesh.{idle}, only {', '.join(f'mesh.{axis}' for axis in usable)}"
     demands = (
         ("model.layers", model.layers, mesh.pipeline, ("pipeline",)),
         ("model.heads", model.heads, mesh.tensor * mesh.cube, ("tensor", "cube")),
         ("model.kv_heads", model.key_heads, mesh.tensor * mesh.cube, ("tensor", "cube")),
-        ("model.width", model.width, mesh.fsdp * plane, ("fsdp", "cube²")),
+        ("model.width", model.width, mesh.fsdp * plane if "tensor" in usable else 1, ("fsdp", "cube²")),
         ("model.mlp_width", model.mlp_size, mesh.tensor * plane, ("tensor", "cube²")),
         ("the keys' width", model.key_heads * model.head_size, mesh.tensor * plane, ("tensor", "cube²")),
         ("batch", config.batch, mesh.batch_ways, ("data", "fsdp", "cube²")),
@@ -96,6 +99,8 @@ def _nearest(config: Config, devices: int) -> str:
 def resolved_mesh(config: Config, devices: int, use_all: bool) -> MeshConfig:
     """With `data` filled in. Unless `use_all`, it may take a half, a third and so on of the devices."""
     wish = config.mesh
+    if (problem := misfit(config, wish)) and problem.startswith("task="):
+        raise UserError(f"{problem}.")
     usable = [devices] if use_all else divisors(devices)[::-1]
     meshes = [wish.model_copy(update={"data": wish.data or count // wish.replica_size}) for count in usable]
     meshes = [mesh for mesh, count in zip(meshes, usable, strict=True) if mesh.data and mesh.size == count]

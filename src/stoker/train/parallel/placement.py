@@ -12,7 +12,6 @@ from jax.sharding import NamedSharding
 
 from stoker.train import optim
 from stoker.train.config import Config
-from stoker.train.models.gpt import GPT
 from stoker.train.models.layers import Linear
 from stoker.train.models.layout import Layout
 from stoker.train.named_arrays import filled, named
@@ -21,12 +20,14 @@ from stoker.train.parallel.axes import Axes
 from stoker.train.parallel.layout import MeshLayout
 from stoker.train.parallel.meshes import Division
 from stoker.train.parallel.places import Place
+from stoker.train.tasks.base import Task
+from stoker.train.tasks.choosing import task_for
 
 _IN_A_REPLICA = axes.ALL[1:]
 
 
 class State(NamedTuple):
-    model: GPT
+    model: Any
     optimizer: Any
 
 
@@ -45,11 +46,12 @@ def _rebuilt(like: Any, leaves: Sequence[Any]) -> Any:
 class Placement:
     """`config.mesh` is resolved. Without devices, the mesh is abstract."""
 
-    def __init__(self, config: Config, devices: Sequence[Any] | None) -> None:
+    def __init__(self, config: Config, devices: Sequence[Any] | None, task: Task | None = None) -> None:
+        self.task = task or task_for(config)
         self.config, self.division = config, Division.of(config)
         self.mesh = axes.build_mesh(config.mesh, devices)
         self.replicas = config.mesh.data or 1
-        self.plain_model = GPT.abstract(config.model)
+        self.plain_model = self.task.abstract()
         self.everywhere = self.sharding()
 
     def sharding(self, *dimensions: Axes) -> NamedSharding:
@@ -76,11 +78,12 @@ class Placement:
             return _rebuilt(
                 part, jax.tree.leaves([self._place(f"{name}.weight", part.weight, *rule, parts=parts), bias])
             )
-        if name in self.plain_model.TABLES:
+        if name in getattr(self.plain_model, "TABLES", ()):
             return self._place(name, part, *axes.TABLE)
-        if part.ndim == 2:
-            return self._place(name, part, (), ("o", "fsdp"))
-        return self._place(name, part, axes.STREAM[1] if part.shape == (self.config.model.width,) else ())
+        if part.ndim > 1:
+            divides = part.shape[-1] % axes.ways(self.mesh, ("o", "fsdp")) == 0
+            return self._place(name, part, *[()] * (part.ndim - 1), ("o", "fsdp") if divides else ())
+        return self._place(name, part, *[axes.STREAM[1]] * (part.shape == (self.config.model.width,)))
 
     @cached_property
     def model(self) -> Any:
@@ -90,6 +93,8 @@ class Placement:
             self.plain_model,
             is_leaf=lambda part: isinstance(part, Linear),
         )
+        if self.config.mesh.pipeline == 1:
+            return model
         depth = len(model.blocks) // self.config.mesh.pipeline
 
         def staged(*places: Place) -> Place:
@@ -112,10 +117,10 @@ class Placement:
             tree if self._optimizer_sees_shards else self.plain(jax.lax.with_sharding_constraint(tree, self.everywhere))
         )
 
-    def new_optimizer(self, model: GPT) -> Any:
+    def new_optimizer(self, model: Any) -> Any:
         return self._direction.init(self._for_optimizer(model))
 
-    def direction(self, grads: GPT, state: State) -> tuple[GPT, Any]:
+    def direction(self, grads: Any, state: State) -> tuple[Any, Any]:
         """The update before the rate is applied, and the optimizer's next state."""
         updates, optimizer = self._direction.update(
             self._for_optimizer(grads), state.optimizer, self._for_optimizer(state.model)
@@ -136,19 +141,25 @@ class Placement:
     @cached_property
     def state(self) -> State:
         """A state whose leaves are places, under the names that checkpoints use."""
-        own = {place.names[0]: place for place in jax.tree.leaves(self.model)}
+
+        def is_like_model(part: Any) -> bool:
+            return type(part) is type(self.plain_model) and bool(own := named(part)) and own.keys() <= known
+
+        known, places = named(self.plain_model).keys(), {place.names[0]: place for place in jax.tree.leaves(self.model)}
 
         def places_in(path: Any, part: Any) -> Any:
             name = f"optimizer.{jax.tree_util.keystr(path, simple=True, separator='.')}"
-            if not isinstance(part, GPT):  # a stack of blocks, or something small
+            if not is_like_model(part):  # a stack of blocks, or something small
                 return self._place(name, part, *((axes.ALL, *[()] * (part.ndim - 1)) if part.ndim > 2 else ()))
             if not self._optimizer_sees_shards:
                 return _rebuilt(part, [self._moment(*entry) for entry in named(part, f"{name}.").items()])
-            like = replace(part, blocks=part.blocks[: len(self.model.blocks)])
-            return _rebuilt(like, [own[leaf].renamed(f"{name}.") for leaf in named(like)])
+            like = (
+                part if self.config.mesh.pipeline == 1 else replace(part, blocks=part.blocks[: len(self.model.blocks)])
+            )
+            return _rebuilt(like, [places[leaf].renamed(f"{name}.") for leaf in named(like)])
 
         plain = jax.eval_shape(optim.direction(self.config.optim).init, self.plain_model)
-        optimizer = jax.tree.map_with_path(places_in, plain, is_leaf=lambda part: isinstance(part, GPT))
+        optimizer = jax.tree.map_with_path(places_in, plain, is_leaf=is_like_model)
         return State(jax.tree.map(lambda place: place.renamed("model."), self.model), optimizer)
 
     def plain(self, tree: Any) -> Any:
@@ -170,11 +181,11 @@ class Placement:
         stacks = (jax.lax.with_sharding_constraint(jnp.stack(own), self.everywhere) for own in sums.values() if own)
         return jnp.concatenate([stack.reshape(-1) for stack in stacks])
 
-    def on_replicas(self, function: Callable[[jax.Array, jax.Array], Any], batch: jax.Array, key: jax.Array) -> Any:
+    def on_replicas(self, function: Callable[[Any, jax.Array], Any], batch: Any, key: jax.Array) -> Any:
         """Each replica's result for its share of the batch, stacked. Nothing passes between replicas."""
         if self.replicas == 1:
             return function(batch, key)
-        shares = batch.reshape(self.replicas, -1, *batch.shape[1:])
+        shares = jax.tree.map(lambda rows: rows.reshape(self.replicas, -1, *rows.shape[1:]), batch)
         return jax.vmap(function, spmd_axis_name="data")(shares, jax.random.split(key, self.replicas))
 
     def of_replicas(self, tree: Any) -> Any:

@@ -9,7 +9,6 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.train.models.gpt import GPT
 from stoker.train.parallel.placement import Placement, State, shardings
 from stoker.train.parallel.places import Place
 from stoker.train.pieces import Blanks, Box, Piece, joined_copies
@@ -67,11 +66,8 @@ def own_pieces(places: Any, tree: Any) -> list[Piece]:
     return [piece for place, array in pairs for piece in joined_copies(_pieces_to_save(place, array))]
 
 
-def whole_model(placement: Placement, model: GPT) -> GPT:
+def whole_model(placement: Placement, model: Any) -> Any:
     """On one device of this process. All processes must ask together."""
     if placement.config.mesh.replica_size > 1:
         model = jax.jit(lambda same: same, out_shardings=placement.everywhere)(model)
-    plain: GPT = jax.device_put(
-        placement.plain(jax.tree.map(lambda array: np.asarray(array.addressable_data(0)), model))
-    )
-    return plain
+    return jax.device_put(placement.plain(jax.tree.map(lambda array: np.asarray(array.addressable_data(0)), model)))

@@ -78,6 +78,8 @@ def _devices_to_compile_for(count: int) -> list[Any]:
 def plan(
     config: Config, devices: int | None, device: str | None, memory_gb: float | None, compile_it: bool
 ) -> dict[str, Any]:
+    if config.task != "language":
+        raise UserError(f"A plan is only for language models. `stoker params` counts task={config.task}.")
     if config.model.layers > MAX_LAYERS:
         raise UserError(f"A plan takes at most {MAX_LAYERS:,} layers.")
     wished = devices or (config.mesh.size if config.mesh != MeshConfig() else None)

@@ -16,9 +16,10 @@ from stoker.doctor.timeline import MAX_RANKS
 from stoker.record.events import AnyEvent, Config, Console, Exit, Facts, Heartbeat, Media, Metrics, Span, Start, System
 from stoker.record.files import EventReader
 from stoker.record.history import Attempt, History, place
-from stoker.record.liveness import State
+from stoker.record.liveness import run_state
 from stoker.record.loading import absorb, extend_times, rank_of_line, settle_outcome
 from stoker.record.store import AttemptFolder, RunFolder
+from stoker.record.submission import current_stage
 from stoker.web.cache import pages, tracks
 from stoker.web.cache.database import Cache
 from stoker.web.indexing.readings import METRICS_LINE, Readings
@@ -44,7 +45,7 @@ class Progress(msgspec.Struct):
     attempts: list[Attempt] = []  # without their spans
     config: dict[str, Any] = {}
     facts: dict[str, dict[str, Any]] = {}
-    state: State = "unknown"
+    state: str = "unknown"
 
     def skeleton(self, name: str) -> History:
         """It shares its attempts, config and facts with this."""
@@ -104,6 +105,8 @@ class Slice:
             self._read_consoles(folder, attempt, [rank for rank in ranks if folder.console_file(rank).exists()])
             if budget != self._budget or attempt.outcome in ("unknown", "running") or folder is folders[-1]:
                 self._progress.state = settle_outcome(attempt, folder)
+        if current_stage(self._run):  # its job knows more than its ranks do
+            self._progress.state = run_state(self._run)
         self._progress.config = self._history.config
 
     def _reader(self, file: Path) -> tuple[EventReader, Position]:

@@ -1,0 +1,1 @@
+"""The video tokenizer: its model, its data, and the measures of its pictures."""
