@@ -1,6 +1,8 @@
+import gc
 import importlib
 import os
 import random
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -26,7 +28,8 @@ for name in [name for name in os.environ if name.startswith(("WANDB_", "SLURM_",
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 # Compiling is most of a tiny run's time, and this halves it.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
-importlib.import_module("jax").config.update("jax_num_cpu_devices", 8)  # for this process, and not those it starts
+jax = importlib.import_module("jax")
+jax.config.update("jax_num_cpu_devices", 8)  # for this process, and not those it starts
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
 settings.load_profile("seeded")
@@ -37,6 +40,19 @@ def own_folders(tmp_path, monkeypatch):
     monkeypatch.setenv("STOKER_DIR", str(tmp_path / "store"))
     monkeypatch.setenv("STOKER_CACHE", str(tmp_path / "cache"))
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def bounded_executables():
+    """Each compiled kernel takes memory mappings, and XLA aborts when Linux's 65,530 are used up."""
+    yield
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 20_000:
+        print("MAPS", maps.read_bytes().count(b"\n"), file=open("/tmp/w/maps.log", "a"))
+        jax.clear_caches()
+        gc.unfreeze()  # the trainer freezes what it has built
+        gc.collect()
+        print("AFTER", maps.read_bytes().count(b"\n"), file=open("/tmp/w/maps.log", "a"))
 
 
 @pytest.fixture

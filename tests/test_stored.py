@@ -3,11 +3,17 @@
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from helpers import ROOT, stoker_json, train_here
 
 import stoker
+from stoker.train.checkpoints import Checkpoint
+from stoker.train.mirror import MirroredCheckpoint
+from stoker.train.trained import load_trained
+from stoker.train.video.coding import decode_tokens, encode_video
 
 SAMPLE = ROOT / "tests/stored/format-1"
 SETTINGS = (
@@ -54,3 +60,38 @@ def test_a_tracked_run_and_an_artifact_of_format_1_open_whole(monkeypatch):
     assert run.environment and run.system_keys and run.files[0].read_text() == "kept\n"
     assert stoker_json("artifacts", "notes:first", "--download", "out")["used_by"] == ["p/r"]
     assert Path("out/a.txt").read_text() == "kept\n"
+
+
+MIRRORED = ROOT / "tests/stored/format-2-mirrored"
+
+
+def test_a_checkpoint_of_format_2_resumes_with_its_optimizer(store):
+    shutil.copytree(next(MIRRORED.iterdir()), store.root / "default/format-1/checkpoints/step-00000002")
+    _, report = train_here(SAMPLE / "text.txt", *SETTINGS, "steps=4")
+    assert report.series["train/loss"].values.tolist() == pytest.approx([5.5065, 5.476463], abs=1e-4)
+
+
+def test_a_mirror_of_format_1_opens_whole():
+    """The folder stands in for its bucket."""
+    bucket = SimpleNamespace(url="s3://runs", read=lambda name: (MIRRORED / name).read_bytes())
+    bucket.download = lambda name, size, file: file.parent.mkdir(exist_ok=True) or shutil.copy(MIRRORED / name, file)
+    folder = next(MIRRORED.iterdir())
+    ours, local = MirroredCheckpoint(Path(folder.name), bucket), Checkpoint(folder).arrays()
+    assert ours.marker.eval_loss == pytest.approx(5.5065, abs=1e-4) and len(local) == 49
+    assert {name: array.tobytes() for name, array in ours.arrays().items()} == {
+        n: a.tobytes() for n, a in local.items()
+    }
+
+
+def test_a_job_of_format_1_opens_whole():
+    report = stoker_json("doctor", ROOT / "tests/stored/format-1-job")
+    assert (report["outcome"], report["cause"]) == ("interrupted", "cancelled")
+    assert report["time"]["by_category"]["queued"] == pytest.approx(90)
+
+
+def test_a_video_tokenizer_and_its_tokens_of_format_1_open_whole():
+    stored = ROOT / "tests/stored/format-1-video"
+    trained = load_trained(str(stored / "checkpoint"))
+    encode_video(trained.model, trained.config, str(stored / "clip.npy"), Path("tokens.npz"))
+    np.testing.assert_array_equal(np.load("tokens.npz")["tokens"], np.load(stored / "tokens.npz")["tokens"])
+    assert decode_tokens(trained.model, trained.config, stored / "tokens.npz", Path("out.mp4")) == (3, False)

@@ -28,12 +28,12 @@ def write_video(path, frames, times=None, rate=10, codec="libx264", pixels="yuv4
     """`times` are in thousandths of a second."""
     with av.open(str(path), "w") as container:
         stream = container.add_stream(codec, rate, options={"qp": "0"} if codec == "libx264" else {})
-        stream.height, stream.width, stream.pix_fmt = *frames.shape[1:3], pixels
-        stream.codec_context.time_base = Fraction(1, 1000)
+        coder = stream.codec_context
+        coder.height, coder.width, coder.pix_fmt, coder.time_base = *frames.shape[1:3], pixels, Fraction(1, 1000)
         if "rotation" in stream_settings:
             stream.set_display_rotation(stream_settings["rotation"])
         if "pixel_shape" in stream_settings:
-            stream.codec_context.sample_aspect_ratio = stream_settings["pixel_shape"]
+            coder.sample_aspect_ratio = Fraction(stream_settings["pixel_shape"])
         for index, array in enumerate(frames):
             frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(array), "rgb24")
             frame.pts, frame.time_base = (

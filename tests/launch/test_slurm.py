@@ -237,7 +237,7 @@ def test_a_task_of_a_sweep_is_requeued_alone_and_a_tidy_exit_on_a_cancel_is_no_f
         "import signal, sys, time\nheard = []\n"
         "for number in (signal.SIGUSR1, signal.SIGTERM):\n    signal.signal(number, lambda *_: heard.append(1))\n"
         "print('step 1 loss 2.0', flush=True)\nwhile sys.argv[1] != 'quick' and not heard:\n    time.sleep(0.05)\n"
-        "time.sleep(0.5)\nprint('signals:', len(heard))\n"
+        "time.sleep(3 * bool(heard))\nprint('signals:', len(heard))\n"
     )
     job = submit("--id=s", "--requeue", "--sweep=k=quick,slow,last", "--", sys.executable, "work.py", "{k}")
     ended(store, "s-0")

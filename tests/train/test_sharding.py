@@ -26,7 +26,7 @@ LLAMA = (
 TOKENS, WIDTH, LAYERS = 32 * 16, 32, 2
 
 
-@functools.cache
+@functools.lru_cache(3)
 def stepped(settings, mesh):
     """From weights with no zeros or ones, and with a clip that bites."""
     config = small_config("optim.clip=0.05", "optim.warmup=0", "optim.eps=1e-4", *settings.split(), mesh=mesh)

@@ -126,7 +126,10 @@ class ModelConfig(Section):
 LLAMA_ONLY = ("kv_heads", "head_width", "qk_norm", "norm_eps", "rope_theta", "rope_factor", "rope_context")
 VQ_ONLY = ("codes", "code_width", "commitment")
 _READ_BY_ONE_TASK = {
-    "video": {"model": ("patch", "quantizer", "fsq_levels", "revive_after", *VQ_ONLY), "data": ("height", "width", "fps")},
+    "video": {
+        "model": ("patch", "quantizer", "fsq_levels", "revive_after", *VQ_ONLY),
+        "data": ("height", "width", "fps"),
+    },
     "language": {
         "model": (
             "block",

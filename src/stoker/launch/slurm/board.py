@@ -104,7 +104,7 @@ class Board:
         with contextlib.suppress(OSError):  # a store that cannot be written can still be shown
             settle({job: own for job, own in unsettled.items() if asks or not own.job_id}, listed)
         rows = []
-        for job, submission in sorted(jobs.items(), key=lambda item: item[0].script.stat().st_mtime_ns):
+        for job, submission in sorted(jobs.items(), key=lambda item: item[0].run.info().created):
             stage = job.last_stage()
             if self._everything or not (stage and is_over(stage) and time.time() - stage.time > RECENT_S):
                 rows.append(self._row(job, submission, listing_of(submission, listed)))

@@ -67,7 +67,7 @@ def _planned(ending: Ending, report: Report) -> str:
     return "time-limit" if warned or "SIGUSR1" in reason or ending.status == 128 + signal.SIGUSR1 else ""
 
 
-def _passing_fault(report: Report, ending: Ending) -> str:
+def _passing_fault(report: Report) -> str:
     """A process that vanished may have had bad luck. One that said why, or that ran out of memory, has not."""
     if (cause := report.cause) is None:
         return ""
@@ -106,10 +106,8 @@ def sequel_of(job: JobFolder, submission: Submission, ending: Ending) -> Sequel:
         return Sequel("interrupted", f"Not requeued {what}: {why}", said=said)
     if not ending.began and not any("*** JOB" in word for word in ending.words):
         return Sequel("failed", f"It could not start: {last_words(job) or f'exit status {ending.status}'}")
-    fault, faults = (
-        _passing_fault(report, ending),
-        sum(stage.cause not in ("", *PLANNED) for stage in job.stages().values()),
-    )
+    fault = _passing_fault(report)
+    faults = sum(stage.cause not in ("", *PLANNED) for stage in job.stages().values())
     if fault and faults < submission.retries:
         host = _node_of(job, report.cause.rank) if fault == "hardware-fault" and report.cause else None
         return Sequel("failed", f"Requeued after {fault}: retry {faults + 1} of {submission.retries}", fault, host)

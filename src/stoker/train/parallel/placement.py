@@ -143,9 +143,10 @@ class Placement:
         """A state whose leaves are places, under the names that checkpoints use."""
 
         def is_like_model(part: Any) -> bool:
-            return type(part) is type(self.plain_model) and bool(own := named(part)) and own.keys() <= known
+            own = named(part) if type(part) is type(self.plain_model) else {}
+            return bool(own) and all(name in known and known[name].shape == leaf.shape for name, leaf in own.items())
 
-        known, places = named(self.plain_model).keys(), {place.names[0]: place for place in jax.tree.leaves(self.model)}
+        known, places = named(self.plain_model), {place.names[0]: place for place in jax.tree.leaves(self.model)}
 
         def places_in(path: Any, part: Any) -> Any:
             name = f"optimizer.{jax.tree_util.keystr(path, simple=True, separator='.')}"

@@ -115,8 +115,9 @@ def _write_video(pictures: Iterator[Frame], size: Size, fps: float, output: Path
     with partial_file(output.absolute().parent) as draft:
         with draft.open("w+b") as file, library.open(file, "w", format=form) as container:
             stream = container.add_stream(codec, Fraction(fps).limit_denominator(1001), options={"crf": "10"})
-            stream.height, stream.width = (side + side % 2 for side in size)  # players want 4:2:0, which has even sides
-            stream.pix_fmt = "yuv420p"
+            coder = stream.codec_context
+            coder.height, coder.width = (side + side % 2 for side in size)  # players want 4:2:0, which has even sides
+            coder.pix_fmt = "yuv420p"
             for picture in pictures:
                 even = np.pad(picture, ((0, size.height % 2), (0, size.width % 2), (0, 0)), "edge")
                 container.mux(stream.encode(library.VideoFrame.from_ndarray(even, "rgb24")))

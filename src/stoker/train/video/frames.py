@@ -132,7 +132,7 @@ def from_video(path: Path, size: Size, fps: float | None) -> Iterator[Frame]:
             last = frame
         if held is not None:
             yield from [_upright(held, stream, size)] * max(
-                0 if tick else 1, math.ceil((seconds + 1 / own) * rate - 0.01) - tick
+                0 if tick else 1, math.ceil((seconds + 1 / own) * rate - 0.25) - tick
             )
 
 
