@@ -87,19 +87,13 @@ class Cluster:
     def field(self, job, name="%T"):
         return self.call("squeue", "-h", "-t", "all", "-j", job, "-o", name)
 
-    def hurry(self, job):
-        """Past the two minutes that a requeued job must wait."""
-        wait_for(lambda: self.field(job) == "PENDING", pause=0.2)
-        time.sleep(1.1)  # Slurm revokes the job's credential for the second in which it ended
-
-        def has_started():
+    def nudge(self, job):
+        """Past the two minutes that a requeued job must wait, if it is waiting."""
+        if self.field(job) == "PENDING":
+            time.sleep(1.1)  # Slurm revokes the job's credential for the second in which it ended
             self.call("scontrol", "update", f"JobId={job}", "StartTime=now", check=False)
-            time.sleep(0.5)
             if "held" in self.field(job, "%r"):  # a node that has just come back may refuse its first job
                 self.call("scontrol", "release", job, check=False)
-            return self.field(job) != "PENDING"
-
-        wait_for(has_started)
 
     def clear(self):
         self.controller.send_signal(signal.SIGCONT)

@@ -48,11 +48,9 @@ def bounded_executables():
     yield
     maps = Path("/proc/self/maps")
     if maps.exists() and maps.read_bytes().count(b"\n") > 20_000:
-        print("MAPS", maps.read_bytes().count(b"\n"), file=open("/tmp/w/maps.log", "a"))
         jax.clear_caches()
         gc.unfreeze()  # the trainer freezes what it has built
         gc.collect()
-        print("AFTER", maps.read_bytes().count(b"\n"), file=open("/tmp/w/maps.log", "a"))
 
 
 @pytest.fixture

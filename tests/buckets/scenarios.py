@@ -85,7 +85,8 @@ def test_a_fresh_machine_resumes_bitwise_from_the_bucket_alone_past_a_damaged_ob
     largest = max((name for name in entries if "/arrays/ocdbt" in name), key=entries.get)
     content = bytearray(server.mirror.bucket.read(largest))
     content[len(content) // 2] ^= 1
-    server.mirror.bucket.write(largest, bytes(content))
+    Path("spoilt").write_bytes(content)
+    server.mirror.bucket.upload(Path("spoilt"), largest)
     on_a_fresh_machine(store)
     _, report = train_here(data, *server.settings, "steps=12", "checkpoint.keep=1")
     assert report.series["train/loss"].steps.tolist() == list(range(7, 13)) and final_bits(store, 12) == expected
@@ -141,6 +142,12 @@ def test_training_outlasts_a_server_that_goes_away_and_returns(server, store, te
     on_a_fresh_machine(store)
     with pytest.raises(UserError, match="does not answer"):  # starting anew would bury what the bucket holds
         train_here(text_file, *server.settings)
+
+
+def test_a_file_that_ends_in_a_carriage_return_arrives_whole(server):
+    Path("file").write_bytes(b"a\r")
+    server.mirror.bucket.upload(Path("file"), "file")
+    assert server.mirror.bucket.read("file") == b"a\r"
 
 
 class Refusing(http.server.BaseHTTPRequestHandler):

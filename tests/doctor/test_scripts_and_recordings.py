@@ -21,7 +21,7 @@ SOUND = """#!/bin/bash
 #SBATCH --time=1:00:00  # in $HOURS
 #SBATCH --output=logs/%x_%j.out
 source env/bin/activate
-name=$SLURM_JOB_NAME; echo "Job "$name" got $@"
+name=$SLURM_JOB_NAME; echo "Job "$SLURM_JOB_ID" got $@"
 cat <<EOF
 #SBATCH --job-name=$name
 EOF

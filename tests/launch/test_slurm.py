@@ -123,7 +123,7 @@ def test_signalled_twice_and_preempted_it_ends_bitwise_as_an_unbroken_run_with_n
             assert (row["state"], row["reason"], row["cause"]) == ("queued", "BeginTime", None) and row["loss"] > 0
         if attempt == len(blows):
             Path("slowly").unlink()
-        cluster.hurry(job)
+        wait_for(lambda next=attempt + 1: cluster.nudge(job) or store.find("r").attempt(next).path.exists(), pause=0.2)
     ended(store, "r")
     report = stoker_json("doctor", "r")
     assert (report["outcome"], report["attempts"], report["metrics"]["train/loss"]["count"]) == ("finished", 4, 400)
@@ -183,12 +183,9 @@ def test_a_nodes_fault_is_retried_a_bounded_number_of_times(cluster, store):
     job = submit("--id=r", "--", sys.executable, "work.py")
     wait_for(lambda: has_stepped(store, "r"))
     cluster.call("scontrol", "update", "NodeName=n2", "State=DOWN", "Reason=test")
-    wait_for(lambda: run_state(store.find("r")) == "queued" or cluster.field(job) == "PENDING", pause=0.2)
+    wait_for(lambda: cluster.field(job) == "PENDING", pause=0.2)
     cluster.call("scontrol", "update", "NodeName=n2", "State=RESUME", check=False)  # it may be back already
-    while not is_over(stages(store, "r")[-1]):
-        cluster.hurry(job)
-        count = sum(stage.kind == "released" for stage in stages(store, "r"))
-        wait_for(lambda count=count: [s.kind for s in stages(store, "r")[:-1]].count("released") > count, pause=0.2)
+    wait_for(lambda: cluster.nudge(job) or is_over(stages(store, "r")[-1]), pause=0.2)
     report = stoker_json("doctor", "r")
     assert (report["outcome"], report["cause"]) == ("failed", "hardware-fault") and report["attempts"] in (3, 4)
     assert "node-failure" in [finding["kind"] for finding in report["findings"]]

@@ -1,6 +1,7 @@
 """What `stoker submit` does before Slurm sees a job, and without Slurm."""
 
 import os
+import random
 import shutil
 import subprocess
 import sys
@@ -47,9 +48,15 @@ def shellcheck(script):
 
 @settings(max_examples=25)
 @given(st.lists(TEXT, min_size=8, max_size=8))
-def test_any_text_is_one_word_to_bash_and_scripts_pass_shellcheck(words):
+def test_any_text_is_one_word_to_bash(words):
     echoed = subprocess.check_output(["bash", "-c", f"printf '%s\\0' {' '.join(map(quoted, words))}"])
     assert echoed.decode().split("\0")[:-1] == words
+
+
+def test_scripts_pass_shellcheck_whatever_they_hold():
+    rng = random.Random(0)
+    parts = [*"'\"$`\\%!~#*[]{}()<>|&;=, \n\t\u2019\u2013é-a1", "then", "$(id)", "--x="]
+    words = [*parts, *("".join(rng.choices(parts, k=rng.randint(0, 6))) for _ in range(300))]
     profile = Profile(
         gpus="h100:4", time="1-00:00", modules=("cuda/12",), environment={"A": words[0]}, sbatch=("--exclusive",)
     )

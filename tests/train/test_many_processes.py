@@ -176,6 +176,13 @@ def test_one_ranks_mistake_ends_all_with_one_message_and_no_run(start, store):
     assert not list(store.runs())
 
 
+def test_tasks_of_one_srun_with_different_arguments_stay_separate_runs(start, store):
+    slurm = SLURM | {"SLURM_STEP_NUM_TASKS": "2", "JAX_COORDINATOR_ADDRESS": free_address()}
+    tasks = [start("steps=2", f"run.id=r{task}", **slurm | {"SLURM_PROCID": str(task)}) for task in (0, 1)]
+    assert [strict_loads(task.communicate(timeout=100)[0])["outcome"] for task in tasks] == ["finished"] * 2
+    assert [run.attempt(1).ranks() for run in store.runs()] == [[0], [0]]
+
+
 def test_a_coordinator_that_cannot_be_had_is_one_message(monkeypatch):
     monkeypatch.setattr(connecting, "JOIN_S", 1)
     monkeypatch.setattr(jax.distributed, "initialize", None)

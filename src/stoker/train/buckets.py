@@ -14,6 +14,7 @@ from stoker.common.errors import UserError, missing_extra
 PARALLEL_TRANSFERS = 8
 _CLIENTS = {"gs": ("gcsfs", "gcs"), "s3": ("s3fs", "s3")}  # the module, and the extra that brings it
 _ANSWER_S = 20
+_SMALL_UPLOAD_BYTES = 5 << 20
 _SLOWEST_BYTES_A_SECOND = 100_000
 _CREDENTIALS = {
     "gs": "Set GOOGLE_APPLICATION_CREDENTIALS, or run `gcloud auth application-default login`.",
@@ -120,7 +121,15 @@ class Bucket:
             raise BucketError(f"{self.url}: there is no bucket '{self._root.partition('/')[0]}'.") from error
 
     def upload(self, file: Path, name: str) -> None:
-        self._call("put_file", str(file), self._key(name), size=file.stat().st_size)
+        size = file.stat().st_size
+        with file.open("rb") as stream:
+            stream.seek(max(0, size - 1))
+            # In gcsfs's form of a small upload, a server may take a last carriage return for part of the line end.
+            if self._scheme == "gs" and size < _SMALL_UPLOAD_BYTES and stream.read() == b"\r":
+                with self._explained(), self._files.open(self._key(name), "wb", timeout=_ANSWER_S) as target:
+                    target.write(file.read_bytes())
+                return
+        self._call("put_file", str(file), self._key(name), size=size)
 
     def download(self, name: str, size: int, file: Path) -> None:
         file.parent.mkdir(parents=True, exist_ok=True)

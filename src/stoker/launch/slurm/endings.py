@@ -2,6 +2,7 @@
 
 import re
 import socket
+import time
 from collections.abc import Iterable, Mapping
 
 from stoker.common.safetext import printable
@@ -13,6 +14,7 @@ from stoker.record.store import RunFolder
 from stoker.record.submission import JobFolder, Submission, is_over, jobs_of
 
 START_MARK = "stoker: allocation begins"  # in the log, which all of a job's allocations share
+_JUST_NOW_S = 2 * commands.ANSWER_S  # a job that has just begun may have been listed as waiting
 _TAIL_BYTES = 256 << 10
 _JOB_ENDED = re.compile(r"\*\*\* JOB \S+ ON \S+ CANCELLED")
 _STEP_ENDED = re.compile(r"\*\*\* STEP \S+ ON \S+ (?:CANCELLED|FAILED|TERMINATED)")
@@ -83,6 +85,19 @@ def open_jobs(runs: Iterable[RunFolder]) -> dict[JobFolder, Submission]:
     return {job: submission for job in newest if (submission := job.submission())}
 
 
+def note_requeue(job: JobFolder, job_id: str) -> None:
+    """Slurm has put the job back into the queue. If it ended the keeper too soon, the record does not say so yet."""
+    if (stage := job.last_stage()) is None or stage.kind == "queued":
+        return
+    if not is_over(stage) and not record_words(job):
+        job.add("said", f"Job {job_id} was requeued unannounced, probably due to node failure")
+    files = (file for attempt in job.run.attempts()[-1:] for file in attempt.path.glob("rank-*"))
+    last_sign_of_life = max([stage.time, *(file.stat().st_mtime for file in files)])
+    if stage.kind == "allocated":
+        job.add("released", "The allocation was taken away", last_sign_of_life)
+    job.add("queued", "Slurm requeued it", last_sign_of_life)
+
+
 def _close(job: JobFolder, job_id: str, state: str | None) -> None:
     if (stage := job.last_stage()) is None or is_over(stage):  # it has just ended by itself
         return
@@ -100,13 +115,20 @@ def _close(job: JobFolder, job_id: str, state: str | None) -> None:
 
 
 def settle(jobs: Mapping[JobFolder, Submission], listed: Mapping[str, Listed]) -> None:
-    """Record the endings that the jobs could not. `listed` must be newer than `jobs`."""
+    """Record the endings and requeues that the jobs could not. `listed` must be newer than `jobs`."""
     gone = {own.job_id for own in jobs.values() if own.job_id and not listing_of(own, listed)}
     accounted = commands.accounted_states(gone)
     for job, submission in jobs.items():
         found, stage = listing_of(submission, listed), job.last_stage()
         state = found.state if found else accounted.get(submission.job_id)
-        if submission.job_id and state not in ACTIVE:
+        if (
+            found
+            and state == "PENDING"
+            and stage
+            and (stage.kind == "released" or time.time() - stage.time > _JUST_NOW_S)
+        ):
+            note_requeue(job, submission.job_id)
+        elif submission.job_id and state not in ACTIVE:
             _close(job, submission.job_id, state)
         elif (
             not submission.job_id and stage and stage.host == socket.gethostname() and not process_start_time(stage.pid)

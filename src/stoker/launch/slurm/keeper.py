@@ -14,7 +14,7 @@ from types import FrameType
 from stoker.launch import snapshot
 from stoker.launch.slurm import commands, endings
 from stoker.launch.slurm.commands import SlurmError
-from stoker.record.submission import JobFolder, Submission, is_over
+from stoker.record.submission import JobFolder, Submission
 from stoker.track.recorder import warn
 
 PLACE_VARIABLE = "STOKER_JOB_PLACE"  # "local" or "allocation", for a script that did not go through the queue
@@ -48,22 +48,13 @@ class Keeper:
 
     def _begin(self) -> None:
         job = self._job
-        if (stage := job.last_stage()) and stage.kind != "queued" and self._place == "queue":
-            if not is_over(stage):
-                if not endings.record_words(job):
-                    job.add("said", f"Job {self._id} was requeued unannounced, probably due to node failure")
-                job.add("released", "The allocation was taken away")
-            with contextlib.suppress(OSError):
-                job.add("queued", "Slurm requeued it", max(stage.time, self._last_sign_of_life()))
+        if self._place == "queue":
+            endings.note_requeue(job, self._id)
         nodes = os.environ.get("SLURM_JOB_NODELIST") if self._place != "local" else None
         where = f"as job {self._id} on {nodes}" if nodes else f"on {socket.gethostname()}"
         job.add("allocated", f"Started {where}", host=socket.gethostname(), pid=os.getpid())
         if self._place == "queue":
             print(f"{endings.START_MARK} {where}", flush=True)
-
-    def _last_sign_of_life(self) -> float:
-        files = (file for attempt in self._job.run.attempts()[-1:] for file in attempt.path.glob("rank-*"))
-        return max((file.stat().st_mtime for file in files), default=0)
 
     def _wait(self) -> int:
         self._child = subprocess.Popen([*self._launcher(), *self._command])

@@ -12,6 +12,7 @@ from stoker.launch.slurm.profile import Profile
 USUAL_WARNING_S = 120
 TASK_VARIABLE = "SLURM_ARRAY_TASK_ID"
 _PLAIN = re.compile(r"(?:--[\w-]+=)?[\w@%+:./-]+", re.ASCII)
+_KEYWORDS = ("if", "then", "else", "elif", "fi", "case", "esac", "for", "while", "until", "do", "done", "in")
 _ESCAPES = {"\n": r"\n", "\t": r"\t", "'": r"\'", "\\": r"\\"}
 _LOOKS_LIKE_A_MISTAKE = "\u2018\u2019\u201c\u201d\u2033\u2036\u2013\u2014"  # to ShellCheck
 
@@ -26,7 +27,7 @@ class Task(NamedTuple):
 
 def quoted(text: str) -> str:
     """One word of Bash, which ShellCheck does not take for a slip either."""
-    if _PLAIN.fullmatch(text):
+    if _PLAIN.fullmatch(text) and text not in _KEYWORDS:
         return text
     if text.isprintable() and not re.search(rf"['$`\\~\[{_LOOKS_LIKE_A_MISTAKE}]", text):
         return f"'{text}'"

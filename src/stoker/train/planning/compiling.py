@@ -22,10 +22,9 @@ def lowering_fault(config: Config, platform: str) -> str | None:
     kernel = fused_kernel(config.model, Compute(precision, "tpu")) if platform == "tpu" else "plain"
     placement = Placement(config.model_copy(update={"precision": precision}), None)
     programs = Programs(placement, Compute(precision, PLATFORMS[platform], kernel))
-    halves = (programs.gradient_step, programs.gradient_arguments), (programs.update_step, programs.update_arguments)
     try:
-        for half, arguments in halves:
-            jax.export.export(half.jitted, platforms=[platform])(*arguments)
+        jax.export.export(programs.gradient_step.jitted, platforms=[platform])(*programs.gradient_arguments)
+        jax.export.export(programs.update_step.jitted, platforms=[platform])(*programs.update_arguments)
     except Exception as error:  # the answer to the question, whatever its type
         return f"{type(error).__name__}: {error!s:.300}"
     return None
