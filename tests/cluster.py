@@ -47,7 +47,7 @@ class Cluster:
             "SchedulerParameters": "batch_sched_delay=0,sched_min_interval=0,sched_interval=1",
             "PreemptType": "preempt/partition_prio",
             "PreemptMode": "REQUEUE",
-            "ReturnToService": 2,
+            "ReturnToService": 0,
             "KillWait": 30,
             "MinJobAge": 3600,
             "GresTypes": "gpu",
@@ -92,14 +92,13 @@ class Cluster:
         if self.field(job) == "PENDING":
             time.sleep(1.1)  # Slurm revokes the job's credential for the second in which it ended
             self.call("scontrol", "update", f"JobId={job}", "StartTime=now", check=False)
-            if "held" in self.field(job, "%r"):  # a node that has just come back may refuse its first job
+            if "held" in self.field(job, "%r"):  # as it is after a launch that Slurm refused
                 self.call("scontrol", "release", job, check=False)
 
     def clear(self):
         self.controller.send_signal(signal.SIGCONT)
         self.call("scancel", "-u", "root")
         wait_for(lambda: not self.call("squeue", "-h"), pause=0.2)
-        self.call("scontrol", "update", "NodeName=n1,n2", "State=RESUME", check=False)
 
     def stop(self):
         for daemon in reversed(self._daemons):

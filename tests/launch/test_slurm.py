@@ -173,8 +173,12 @@ def test_each_ending_is_diagnosed(cluster, store):
     assert "is queued or running" in refusal("cancel", "g")
 
 
-def test_a_nodes_fault_is_retried_a_bounded_number_of_times(cluster, store):
-    Path("stoker-cluster.yaml").write_text("retries: 2\nsbatch: [--nodelist=n2]\n")
+def test_a_nodes_fault_is_retried_a_bounded_number_of_times(store, monkeypatch, request):
+    cluster = Cluster()  # of its own, since a node that was down takes minutes to come back
+    request.addfinalizer(cluster.stop)
+    request.addfinalizer(cluster.clear)
+    monkeypatch.setenv("SLURM_CONF", str(cluster.conf))
+    Path("stoker-cluster.yaml").write_text("retries: 2\n")
     Path("work.py").write_text(
         "import os, time\nprint('step 1 loss 2.0', flush=True)\n"
         "time.sleep(0 if os.environ.get('SLURM_RESTART_COUNT') else 600)\n"
@@ -182,9 +186,7 @@ def test_a_nodes_fault_is_retried_a_bounded_number_of_times(cluster, store):
     )
     job = submit("--id=r", "--", sys.executable, "work.py")
     wait_for(lambda: has_stepped(store, "r"))
-    cluster.call("scontrol", "update", "NodeName=n2", "State=DOWN", "Reason=test")
-    wait_for(lambda: cluster.field(job) == "PENDING", pause=0.2)
-    cluster.call("scontrol", "update", "NodeName=n2", "State=RESUME", check=False)  # it may be back already
+    cluster.call("scontrol", "update", f"NodeName={cluster.field(job, '%N')}", "State=DOWN", "Reason=test")
     wait_for(lambda: cluster.nudge(job) or is_over(stages(store, "r")[-1]), pause=0.2)
     report = stoker_json("doctor", "r")
     assert (report["outcome"], report["cause"]) == ("failed", "hardware-fault") and report["attempts"] in (3, 4)

@@ -1,7 +1,8 @@
 """Clips from videos, frames, arrays and TFRecord files."""
 
 import gzip
-import tracemalloc
+import subprocess
+import sys
 import wave
 from pathlib import Path
 
@@ -156,16 +157,24 @@ def test_windows_stay_within_episodes_and_whole_episodes_are_held_out(monkeypatc
     assert len(load("a.npy", "model.context=7").train) == 9
 
 
-@pytest.mark.parametrize("suffix", ["mp4", "npz"])
-def test_memory_does_not_grow_with_the_length_of_a_video(suffix):
-    def peak(count):
-        name, frames = f"{count}.{suffix}", moving(count, 64, 64)
-        write_video(name, frames) if suffix == "mp4" else np.savez(name, frames)
-        tracemalloc.start()
-        assert len(load(name, "data.height=64", "data.width=64").train) == count - 2
-        most = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
-        return most
+PEAKS = """
+import sys
+import numpy as np
+from stoker.train.config_loading import load_config
+from stoker.train.tasks.choosing import task_for
 
-    peak(10)
-    assert peak(600) < peak(60) + 300_000  # the frames alone differ by 6.6 MB
+for path in sys.argv[1:]:
+    config = load_config("video-tokenizer", [f"data.path={path}", "data.height=256", "data.width=256"])
+    train = task_for(config).load_data().train
+    for start in range(0, len(train), 8):
+        train[np.array([start])]
+    print(next(line.split()[1] for line in open("/proc/self/status") if "VmHWM" in line))
+"""
+
+
+def test_memory_does_not_grow_with_the_length_of_a_video():
+    for count in (20, 500):
+        write_video(f"{count}.mp4", frames := moving(count, 32, 32))
+        np.savez(f"{count}.npz", frames)
+    peaks = subprocess.check_output([sys.executable, "-c", PEAKS, "20.mp4", "20.npz", "500.mp4", "500.npz"]).split()
+    assert int(peaks[3]) < int(peaks[1]) + 15_000  # in KiB. A long one's frames take 96,000
