@@ -17,15 +17,38 @@ def sinusoids(length, width):
     return torch.stack([angles.sin(), angles.cos()], -1).flatten(1)
 
 
+def rotations(patches, heads, width):
+    """The turns of each patch of a square frame, and the offsets of the queries and of the keys."""
+    side, frequencies = round(patches**0.5), torch.logspace(np.log10(1.5), np.log10(0.3), width // 4)
+
+    def angles(places):
+        return (frequencies[:, None] * torch.tensor(places)[:, None]).flatten(1)
+
+    own = angles([divmod(patch, side) for patch in range(patches)])
+    ways = angles([(0, 1), (0, -1), (1, 0), (-1, 0), (1, 1), (-1, -1), (1, -1), (-1, 1)][:heads])[:, None]
+    level = 6 / width**0.25 * torch.tensor([1.0, 0.0]).repeat_interleave(width // 2)
+    return (own.cos(), own.sin()), turned(level, ways.cos(), ways.sin()), level
+
+
+def turned(x, cos, sin):
+    first, second = x.chunk(2, -1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
+
+
 class Attention(nn.Module):
     def __init__(self, width, heads, length, causal):
         super().__init__()
         self.norm, self.qkv, self.out = nn.LayerNorm(width), nn.Linear(width, 3 * width), nn.Linear(width, width)
-        self.heads, self.causal, self.positions = heads, causal, sinusoids(length, width)
+        self.heads, self.causal = heads, causal
+        self.positions = sinusoids(length, width) if causal else 0
+        if not causal:
+            self.turns, self.to_neighbours, self.level = rotations(length, heads, width // heads)
 
     def forward(self, x):
         rows = x.flatten(0, 1)
         q, k, v = self.qkv(self.norm(rows + self.positions)).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        if not self.causal:
+            q, k = turned(q + self.to_neighbours, *self.turns), turned(k + self.level, *self.turns)
         mixed = F.scaled_dot_product_attention(q, k, v, is_causal=self.causal)
         return self.out(mixed.transpose(1, 2).flatten(2)).view(x.shape)
 
@@ -51,7 +74,8 @@ class Side(nn.Module):
         self.blocks = nn.Sequential(*(Block(*shape) for _ in range(args.layers)))
 
     def forward(self, x):
-        return self.output(self.blocks(self.stream_norm(self.input(self.input_norm(x)))))
+        x = self.input(x * self.input_norm.weight + self.input_norm.bias)
+        return self.output(self.blocks(x * self.stream_norm.weight + self.stream_norm.bias))
 
 
 class Tokenizer(nn.Module):
@@ -62,7 +86,10 @@ class Tokenizer(nn.Module):
 
     def forward(self, clips):
         patches = clips.unfold(2, 4, 4).unfold(3, 4, 4).permute(0, 1, 2, 3, 5, 6, 4).flatten(4).flatten(2, 3) / 255
-        x, codebook = F.normalize(self.encoder(patches), dim=-1), F.normalize(self.quantizer["codebook"], dim=-1)
+        x, codebook = (
+            F.normalize(self.encoder(2 * patches - 1), dim=-1),
+            F.normalize(self.quantizer["codebook"], dim=-1),
+        )
         indices = (x.detach() @ codebook.detach().T).argmax(-1)
         codes = codebook[indices]
         made = self.decoder(x + (codes - x).detach()).sigmoid()
@@ -70,13 +97,13 @@ class Tokenizer(nn.Module):
 
 
 def one_batch(model, clips, weights, output):
-    def turned(name, array):
+    def transposed(name, array):
         return array.T if name.endswith(".weight") and array.ndim == 2 else array
 
-    model.load_state_dict({name: torch.tensor(turned(name, array)) for name, array in np.load(weights).items()})
+    model.load_state_dict({name: torch.tensor(transposed(name, array)) for name, array in np.load(weights).items()})
     loss, indices = model(clips)
     loss.backward()
-    grads = {name: turned(name, weight.grad.numpy()) for name, weight in model.named_parameters()}
+    grads = {name: transposed(name, weight.grad.numpy()) for name, weight in model.named_parameters()}
     np.savez(output, loss=loss.item(), indices=indices.numpy(), **grads)
 
 

@@ -17,6 +17,7 @@ from stoker.train.parallel import transfer
 from stoker.train.parallel.meshes import resolved_mesh
 from stoker.train.parallel.placement import Placement
 from stoker.train.step import Programs
+from stoker.train.tasks.registry import task_for
 
 _COLLECTIVE = re.compile(r"= (.*?) (all-gather|all-reduce|reduce-scatter|collective-permute|all-to-all)\(")
 
@@ -36,6 +37,13 @@ def small_config(*settings, mesh=""):
 def new_gpt(config):
     create = partial(GPT, config=config)
     return filled(abstract_model(create), dict(drawn(create, seed=0)))
+
+
+def roughened(config):
+    """A model with no zeros or ones among its weights."""
+    rng, task = np.random.default_rng(0), task_for(config)
+    weights = {name: w + rng.normal(0, 0.05, w.shape).astype("f") for name, w in drawn(task.create, 0)}
+    return jax.device_put(filled(task.abstract(), weights))
 
 
 class Collective(NamedTuple):

@@ -1,10 +1,18 @@
-"""Small videos and TFRecord files, written by other code than Stoker's."""
+"""Small videos and TFRecord files, written by other code than Stoker's, and training on them."""
 
 import struct
 from fractions import Fraction
 
 import av
 import numpy as np
+
+from stoker.doctor.report import diagnose
+from stoker.record.loading import load_run
+from stoker.record.store import Store
+from stoker.train.checkpoints.folder import CheckpointFolder
+from stoker.train.job.attempt import run_attempt
+from stoker.train.job.prepare import prepare
+from stoker.train.job.signals import StopRequest
 
 VIDEO = [
     "task=video",
@@ -22,6 +30,25 @@ def moving(frames, height=12, width=16, seed=0):
     t, y, x, c = np.ogrid[:frames, :height, :width, :3]
     phases = np.random.default_rng(seed).uniform(0, 6, 3)[c]
     return np.uint8(127 + 100 * np.sin(phases + t / 3 + 2 * y / height + 3 * x / width * (c - 1)))
+
+
+def sliding(episodes, frames):
+    """A game, with its actions: four stripes of colour stay, slide right, or slide left."""
+    rng = np.random.default_rng(0)
+    colours = np.uint8([[220, 40, 40], [40, 200, 60], [40, 60, 220], [230, 230, 230], [30, 30, 30]])
+    starts = colours[[rng.permutation(5)[:4] for _ in range(episodes)]].repeat(4, 1)[:, None].repeat(8, 1)
+    actions = rng.integers(3, size=(episodes, frames))
+    shifts = np.cumsum(np.pad(np.array([0, 4, -4])[actions[:, :-1]], ((0, 0), (1, 0))), 1)
+    return np.uint8([[np.roll(start, by, 1) for by in own] for start, own in zip(starts, shifts, strict=True)]), actions
+
+
+def train(*settings, preset="video-tokenizer"):
+    result = run_attempt(prepare(preset, ["mesh.data=1", *settings], Store()), Store(), StopRequest())
+    return result, diagnose(load_run(result.run))
+
+
+def bits(result, step):
+    return {name: array.tobytes() for name, array in CheckpointFolder(result.run.checkpoints).at(step).arrays().items()}
 
 
 def write_video(path, frames, times=None, rate=10, codec="libx264", pixels="yuv444p", **stream_settings):

@@ -84,10 +84,10 @@ def test_attention_equals_jaxs(shape, dtype, tolerance):
     qkv = [
         normal(batch, length, own, width, dtype=dtype, seed=i) for i, own in enumerate((heads, key_heads, key_heads))
     ]
-    reference = partial(jax.nn.dot_product_attention, scale=0.3, is_causal=True)
-    expected = with_gradients(reference, *map(np.float32, qkv))
-    for joined in (False, True):
-        assert_near(with_gradients(partial(ops.attention, scale=0.3, joined=joined), *qkv), expected, tolerance)
+    for joined, causal in ((False, True), (True, True), (False, False)):
+        reference = partial(jax.nn.dot_product_attention, scale=0.3, is_causal=causal)
+        ours = with_gradients(partial(ops.attention, scale=0.3, joined=joined, causal=causal), *qkv)
+        assert_near(ours, with_gradients(reference, *map(np.float32, qkv)), tolerance)
 
 
 @DTYPES

@@ -3,6 +3,7 @@
 import math
 import re
 import sys
+from functools import partial
 from pathlib import Path
 
 import av
@@ -10,24 +11,20 @@ import jax
 import numpy as np
 import pytest
 from helpers import ROOT, refusal, run_peer, stoker, stoker_json
-from meshes import Stepper, on_mesh
+from meshes import Stepper, on_mesh, roughened
 from PIL import Image
 from skimage.metrics import peak_signal_noise_ratio, structural_similarity
-from videos import VIDEO, moving, write_video
+from videos import VIDEO, bits, moving, train, write_video
 
 from stoker.common.errors import UserError
-from stoker.doctor.report import diagnose
-from stoker.record.loading import load_run
-from stoker.record.store import Store
-from stoker.train.checkpoints.folder import CheckpointFolder
 from stoker.train.config.loading import load_config
-from stoker.train.job.attempt import run_attempt
-from stoker.train.job.prepare import prepare
-from stoker.train.job.signals import StopRequest
 from stoker.train.models.compute import Compute
-from stoker.train.models.weights import filled, named
+from stoker.train.models.weights import named
+from stoker.train.parallel.placement import Placement
+from stoker.train.step import Programs
 from stoker.train.tasks.registry import task_for
 from stoker.train.tasks.video import quality
+from stoker.train.tasks.video.augmentation import augmented
 from stoker.train.tasks.video.coding import decode_tokens, encode_video
 from stoker.train.tasks.video.quantizers import CosineQuantizer, ScalarQuantizer
 from stoker.train.trained import load_model
@@ -35,21 +32,6 @@ from stoker.train.trained import load_model
 
 def config_of(*settings):
     return load_config("video-tokenizer", [*VIDEO, "precision=fp32", *settings])
-
-
-def roughened(config):
-    """A model with no zeros or ones among its weights."""
-    rng, task = np.random.default_rng(0), task_for(config)
-    return filled(task.abstract(), {name: w + rng.normal(0, 0.05, w.shape).astype("f") for name, w in task.drawn()})
-
-
-def train(*settings, preset="video-tokenizer"):
-    result = run_attempt(prepare(preset, ["mesh.data=1", *settings], Store()), Store(), StopRequest())
-    return result, diagnose(load_run(result.run))
-
-
-def bits(result, step):
-    return {name: array.tobytes() for name, array in CheckpointFolder(result.run.checkpoints).at(step).arrays().items()}
 
 
 @pytest.fixture
@@ -94,6 +76,55 @@ def test_a_frames_tokens_never_depend_on_later_frames(settings):
         same = (coded.indices == other.indices).reshape(5, -1).all(1)
         assert same[:at].all() and not same[at] and (made[:, :at] == again[:, :at]).all()
         assert (made[:, at:] != again[:, at:]).any((0, 2, 3, 4)).all()  # while earlier frames do count
+
+
+def test_the_cpus_kernels_give_xlas_gradients(kernels):
+    config = config_of("model.mlp_width=24", "data.width=20", "batch=2")
+    model, task, clips = roughened(config), task_for(config), moving(6, 12, 20).reshape(2, 3, 12, 20, 3)
+    gradient = jax.jit(jax.grad(lambda *given: task.loss(*given, jax.random.key(0))[0]), static_argnums=2)
+    native = task.with_kernels(Compute(), pytest.fail)
+    assert "attention" in native.native
+    jax.tree.map(
+        partial(np.testing.assert_allclose, atol=1e-6), *(gradient(model, clips, own) for own in (native, Compute()))
+    )
+
+
+def test_no_attention_weights_are_kept_for_the_gradient():
+    def temporary_bytes(layers):
+        config = on_mesh(load_config("video-tokenizer", [f"model.layers={layers}", "batch=1", "precision=fp32"]))
+        programs = Programs(Placement(config, jax.devices()), Compute())
+        return (
+            programs.gradient_step.jitted.lower(*programs.gradient_arguments)
+            .compile()
+            .memory_analysis()
+            .temp_size_in_bytes
+        )
+
+    assert temporary_bytes(2) - temporary_bytes(1) < 2 * 4 * 8 * 8 * 256**2  # those of one block a side
+
+
+def test_flat_frames_keep_their_brightness():
+    np.save(
+        "grey.npy", np.arange(0, 256, 5, dtype=np.uint8).reshape(-1, 1, 1, 1, 1) + np.zeros((3, 12, 16, 3), np.uint8)
+    )
+    settings = (
+        "data.path=grey.npy",
+        "data.val_fraction=0.3",
+        "optim.name=muon",
+        "optim.lr=5e-3",
+        "batch=16",
+        "steps=400",
+    )
+    assert train(*VIDEO, *settings)[1].series["eval/psnr"].values[-1] > 30
+
+
+def test_augmenting_changes_each_clip_in_its_own_way_and_all_its_frames_alike():
+    still = np.float32(moving(1) / 255).repeat(3, 0)[None].repeat(8, 0)
+    changed = np.asarray(jax.jit(augmented, static_argnums=2)(still, jax.random.key(0), 4))
+    assert (
+        changed.shape == still.shape and (changed == changed[:, :1]).all() and 0 <= changed.min() < changed.max() <= 1
+    )
+    assert len(np.unique([still[0], *changed], axis=0)) == 9
 
 
 @pytest.mark.parametrize("noise", [0.002, 0.05, 0.5])
@@ -145,7 +176,7 @@ def test_data_fsdp_and_tensor_sharding_give_one_devices_gradients(capfd):
         ("data.tokenizer=bpe", "data.tokenizer has no effect on task=video"),
         ("task=language", "model.revive_after has no effect on task=language"),
         ("model.fsq_levels=4,4,4", "no effect on model.quantizer=vq"),
-        ("task=audio", "should be language, video or MODULE:CLASS"),
+        ("task=audio", "should be language, video, actions, dynamics or MODULE:CLASS"),
         ("task=json:JSONDecoder", "is not a subclass of stoker.task.Task"),
     ],
 )
@@ -155,7 +186,14 @@ def test_what_the_task_cannot_use_is_refused(setting, said, episodes):
 
 
 def test_a_run_records_what_it_promises_and_resumes_bitwise(episodes):
-    settings = (*episodes, "model.revive_after=2", "optim.name=muon", "optim.schedule=constant", "optim.warmup=2")
+    settings = (
+        *episodes,
+        "data.augment=true",
+        "model.revive_after=2",
+        "optim.name=muon",
+        "optim.schedule=constant",
+        "optim.warmup=2",
+    )
     whole, report = train(*settings, "steps=60", "sample.every=25")
     assert (report.outcome, report.roles["train_loss"], report.roles["eval_loss"]) == (
         "finished",

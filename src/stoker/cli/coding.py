@@ -10,7 +10,7 @@ from stoker.common.errors import UserError
 if TYPE_CHECKING:
     from stoker.train.trained import TrainedModel
 
-_overwrite_option = click.option("--overwrite", is_flag=True, help="Replace the output if it exists.")
+overwrite_option = click.option("--overwrite", is_flag=True, help="Replace the output if it exists.")
 
 
 def _video_tokenizer(model: str, checkpoint: str) -> "TrainedModel":
@@ -22,7 +22,7 @@ def _video_tokenizer(model: str, checkpoint: str) -> "TrainedModel":
     return restored(saved, {})
 
 
-def _require_free(output: Path, overwrite: bool) -> None:
+def require_free(output: Path, overwrite: bool) -> None:
     if output.is_dir() or (output.exists() and not overwrite):
         raise UserError(f"{output} exists. Name a new file, or add --overwrite.")
     if not output.absolute().parent.is_dir():
@@ -34,11 +34,11 @@ def _require_free(output: Path, overwrite: bool) -> None:
 @click.argument("video", metavar="VIDEO")
 @click.argument("output", metavar="TOKENS.npz", type=Path)
 @checkpoint_option
-@_overwrite_option
+@overwrite_option
 def encode(model: str, video: str, output: Path, checkpoint: str, overwrite: bool) -> None:
     """Turn a video into tokens, with a video tokenizer's run or checkpoint."""
     need_trainer("encode")
-    _require_free(output, overwrite)
+    require_free(output, overwrite)
     from stoker.train.tasks.video.coding import encode_video
 
     trained = _video_tokenizer(model, checkpoint)
@@ -51,11 +51,11 @@ def encode(model: str, video: str, output: Path, checkpoint: str, overwrite: boo
 @click.argument("tokens", metavar="TOKENS.npz", type=Path)
 @click.argument("output", metavar="VIDEO.mp4", type=Path)
 @checkpoint_option
-@_overwrite_option
+@overwrite_option
 def decode(model: str, tokens: Path, output: Path, checkpoint: str, overwrite: bool) -> None:
     """Turn tokens back into a video that any player shows."""
     need_trainer("decode")
-    _require_free(output, overwrite)
+    require_free(output, overwrite)
     from stoker.train.tasks.video.coding import decode_tokens
 
     trained = _video_tokenizer(model, checkpoint)

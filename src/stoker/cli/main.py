@@ -41,6 +41,7 @@ COMMANDS = {  # the module in this package, and its function
     "chat": "chat.chat",
     "encode": "coding.encode",
     "decode": "coding.decode",
+    "play": "play.play",
     "convert": "convert.convert",
 }
 

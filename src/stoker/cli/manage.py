@@ -102,7 +102,7 @@ def _must_stay(folders: list[RunFolder], needs: Needs, force: bool) -> dict[RunF
 
 @click.command()
 @click.argument("runs", metavar="[RUN]...", nargs=-1)
-@click.option("--force", is_flag=True, help="Also runs that a fork or an adapter needs.")
+@click.option("--force", is_flag=True, help="Also runs that a fork, an adapter or a world model needs.")
 @filter_options
 @deleting_options
 def rm(runs: tuple[str, ...], force: bool, yes: bool, dry_run: bool, as_json: bool, **filters: Any) -> None:

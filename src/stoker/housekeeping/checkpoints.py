@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -24,6 +24,7 @@ class Header(msgspec.Struct):
     base: Base | None = None
     safe_step: int | None = None
     weights_only: bool = False
+    config: dict[str, Any] = {}
 
 
 class Saved(NamedTuple):

@@ -137,7 +137,7 @@ class Collector:
             whole[newest.step] = "the run has not finished, and resumes from it"
         for need in self._needs.on(run):
             steps = [one.step for one in readable if need.step in (None, one.step)]
-            (weights if need.kind == "adapter" else whole).update(dict.fromkeys(steps, need.reason))
+            (weights if need.kind in ("adapter", "world-model") else whole).update(dict.fromkeys(steps, need.reason))
         return whole, weights
 
     def _add_checkpoints(self, run: RunFolder, checkpoints: list[Saved], finished: bool) -> None:

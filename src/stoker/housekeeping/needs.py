@@ -1,7 +1,6 @@
 """Which runs and checkpoints other runs depend on."""
 
 import os
-import re
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,15 +11,15 @@ from stoker.common.yamlfile import read_yaml
 from stoker.housekeeping.checkpoints import checkpoints_of
 from stoker.record.skim import Skim
 from stoker.record.state import State, is_active, run_state
-from stoker.record.store import RunFolder, Store, place_of_model
+from stoker.record.store import RunFolder, Store, place_of_model, with_step
 from stoker.record.submission import jobs_of
 
-_WITH_STEP = re.compile(r"(.+)(?:@|\?_?step=)(\d+|best|latest)")
+_FROZEN_KEYS = ("options.tokenizer", "options.action_model")  # of a world model
 
 
 class Need(NamedTuple):
     by: RunFolder
-    kind: Literal["live", "fork", "adapter"]
+    kind: Literal["live", "fork", "adapter", "world-model"]
     step: int | None  # None for any of its checkpoints
 
     @property
@@ -30,6 +29,7 @@ class Need(NamedTuple):
             "live": f"{name} is live or queued, and starts from it",
             "fork": f"{name} is a fork of it",
             "adapter": f"{name} is an adapter for it",
+            "world-model": f"{name} is a world model that rests on it",
         }[self.kind]
 
 
@@ -40,8 +40,8 @@ def name_of(run: RunFolder) -> str:
 
 def parents_of(store: Store, run: RunFolder) -> tuple[list[RunFolder], int]:
     """The runs that its `forked_from` can mean, and the step."""
-    match = _WITH_STEP.fullmatch(run.info().forked_from or "")
-    return (store.matches(match[1]), int(match[2])) if match and match[2].isdecimal() else ([], 0)
+    name, step = with_step(run.info().forked_from or "")
+    return (store.matches(name), int(step)) if step and step.isdecimal() else ([], 0)
 
 
 def settings_of(run: RunFolder) -> dict[str, Any]:
@@ -118,9 +118,12 @@ class Needs:
         for name, base_step in {(one.base.name, one.base.step) for one in headers if one.base}:
             for base in self._named(name) if base_step is not None else ():
                 yield base, Need(run, "adapter", base_step)
+        world_models = (one.config for one in headers if one.config.get("task") == "dynamics")
+        for name, which in {with_step(str(config.get(key))) for config in world_models for key in _FROZEN_KEYS}:
+            for frozen in self._named(name) if which and which.isdecimal() else ():
+                yield frozen, Need(run, "world-model", int(str(which)))
         if is_active(self.states[run]):
             settings = settings_of(run)
-            for text in filter(None, map(settings.get, ("init_from", "fork_from"))):
-                match = _WITH_STEP.fullmatch(str(text))
-                for source in self._named(match[1] if match else str(text)):
+            for text in filter(None, map(settings.get, ("init_from", "fork_from", *_FROZEN_KEYS))):
+                for source in self._named(with_step(str(text))[0]):
                     yield source, Need(run, "live", None)

@@ -83,6 +83,12 @@ def named_by_place(info: RunInfo, project_folder: str, run_folder: str) -> RunIn
     return info
 
 
+def with_step(text: str) -> tuple[str, str | None]:
+    """RUN or RUN@STEP, as the run and any step, which may be `best` or `latest`."""
+    match = re.fullmatch(r"(.+)(?:@|\?_?step=)(\d+|best|latest)", text)
+    return (match[1], match[2]) if match else (text, None)
+
+
 def place_of_model(path: str) -> tuple[str, str]:
     """The names of the project's and the run's folders, in the path of a run or of one of its checkpoints."""
     folder = Path(path)

@@ -132,7 +132,7 @@ class TrainedModel:
         each = [task.held_out_size(part) for part in parts]
         sizes = {f"eval/{unit}": sum(own[unit] for own in each) for unit in each[0]}
         model = filled(task.abstract(), named(self.model))  # under the options that were given
-        return programs.evaluate(model, examples) | sizes
+        return programs.evaluate(model, examples) | task.measure(model) | sizes
 
 
 def _require_fit(task: Task, weights: Any, source: Source) -> None:
@@ -175,7 +175,10 @@ def _read(name: str, checkpoint: str, overrides: Overrides) -> tuple[SavedModel,
 def read_for_export(name: str, checkpoint: str, overrides: Overrides) -> SavedModel:
     """A task of one's own may have trained the built-in model."""
     saved, code = _read(name, checkpoint, overrides)
-    own_code = [f"{key}={name}" for key, name in saved.source.config.own_code.items() if key != "task"]
+    config = saved.source.config
+    own_code = [f"{key}={name}" for key, name in config.own_code.items() if key != "task"]
+    if config.model.is_reversible:
+        own_code.append(f"model.architecture={config.model.architecture}")
     if own_code:
         raise UserError(f"No Hugging Face format can hold this model, which has {' and '.join(own_code)}.")
     if type(_task_of(saved, code).abstract()) is not GPT:

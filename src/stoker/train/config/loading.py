@@ -177,8 +177,9 @@ def build_config(values: Mapping[str, Any]) -> Config:
 
 
 def stored_config(values: Mapping[str, Any]) -> Config:
-    """A checkpoint's. Release 0.1 had only the first version of the data's rules, and no key for it."""
-    return build_config({"data.version": 1, **values})
+    """A checkpoint's. Release 0.1 had no keys for the versions of the data's rules and of the video tokenizer."""
+    first = {"data.version": 1} | ({"model.version": 1} if values.get("task", "language") != "language" else {})
+    return build_config(first | dict(values))
 
 
 def changed(config: Config, changes: Mapping[str, Any]) -> Config:

@@ -21,6 +21,7 @@ from stoker.common.errors import UserError
 OPTIMIZERS = ("adamw", "shampoo", "soap", "muon")
 MAX_SOURCES = 256
 DATA_VERSION = 2  # of the rules by which files are chosen, read and split. A run keeps those that it began with
+MODEL_VERSION = 2  # of the video tokenizer's arithmetic. A model keeps that with which it was trained
 CODE_KEYS = ("task", "model.architecture", "model.block")  # which may name the classes that a model is made of
 
 
@@ -131,6 +132,7 @@ class DataConfig(Section):
     height: Side = 64
     width: Side = 64
     fps: Annotated[_Float, Field(ge=0.01, le=1000)] | None = None
+    augment: bool = False
 
     @model_validator(mode="after")
     def _sources_make_a_mixture(self) -> Self:
@@ -181,7 +183,7 @@ class ModelConfig(Section):
     scale_by_inverse_layer: bool = False
     z_loss: Amount = 0.0
     recompute: bool = False
-    architecture: Annotated[Name, AfterValidator(_built_in_or_own("gpt"))] = "gpt"
+    architecture: Annotated[Name, AfterValidator(_built_in_or_own("gpt", "reversible", "olmax"))] = "gpt"
     block: Annotated[Name, AfterValidator(_built_in_or_own("gpt2", "llama"))] = "gpt2"
     mlp_width: Count | None = None
     tie_embeddings: bool = True
@@ -197,6 +199,7 @@ class ModelConfig(Section):
     rope_theta: Annotated[_Float, Field(gt=1)] = 10_000.0
     rope_factor: Annotated[_Float, Field(ge=1)] = 1.0
     rope_context: Count = 8192
+    version: Annotated[_Int, Field(ge=1, le=MODEL_VERSION)] = MODEL_VERSION
     patch: Annotated[_Int, Field(ge=1, le=64)] = 4
     quantizer: Literal["vq", "fsq"] = "vq"
     codes: Annotated[_Int, Field(ge=2)] = 1024
@@ -236,6 +239,14 @@ class ModelConfig(Section):
     @property
     def built_in(self) -> bool:
         return self.architecture == "gpt" and not self.own_block
+
+    @property
+    def code_count(self) -> int:
+        return math.prod(self.fsq_levels) if self.quantizer == "fsq" else self.codes
+
+    @property
+    def is_reversible(self) -> bool:
+        return self.architecture in ("reversible", "olmax")
 
     @property
     def full_context(self) -> int:
@@ -278,34 +289,30 @@ SHAPE_KEYS = tuple(
     for name in (
         *("architecture", "block", "layers", "heads", "width", "vocab", "mlp_width"),
         *("scale_by_inverse_layer", "tie_embeddings", *LLAMA_ONLY),
-        *("patch", "quantizer", "codes", "code_width", "fsq_levels"),
+        *("version", "patch", "quantizer", "codes", "code_width", "fsq_levels"),
     )
 )
 VQ_ONLY = ("codes", "code_width", "commitment")
-_READ_BY_ONE_TASK = {
-    "video": {
-        "model": ("patch", "quantizer", "fsq_levels", "revive_after", *VQ_ONLY),
-        "data": ("height", "width", "fps"),
-    },
-    "language": {
+VIDEO_TASKS = ("video", "actions", "dynamics")
+_READ_BY_SOME_TASKS: dict[tuple[str, ...], dict[str, tuple[str, ...]]] = {
+    VIDEO_TASKS: {"model": ("patch",), "data": ("height", "width", "fps")},
+    ("video", "actions"): {"model": ("revive_after", *VQ_ONLY)},
+    ("video",): {"model": ("version", "quantizer", "fsq_levels"), "data": ("augment",)},
+    ("language", "dynamics"): {"model": ("vocab",)},
+    ("language",): {
         "model": (
-            "architecture",
-            "block",
-            "vocab",
-            "max_context",
-            "dropout",
-            "attention",
-            "float32_attention",
-            "scale_by_inverse_layer",
-            "z_loss",
-            "tie_embeddings",
-            "init_std",
+            *("architecture", "block", "max_context", "dropout", "attention", "float32_attention"),
+            *("scale_by_inverse_layer", "z_loss", "tie_embeddings", "init_std"),
         ),
         "data": ("tokenizer", "bpe_vocab", "field", "sources", "pack"),
         "lora": ("rank",),
         "eval": ("tasks",),
     },
 }
+_NOT_READ_BY_OLMAX = (
+    *("block", "heads", "mlp_width", "max_context", "dropout", "attention", "float32_attention"),
+    *("scale_by_inverse_layer", "recompute", *LLAMA_ONLY),
+)
 # Where an optimizer's defaults differ from those below, and the keys that only some optimizers read.
 OPTIMIZER_DEFAULTS: dict[str, dict[str, Any]] = {
     "shampoo": {"lr": 1.8e-3, "beta1": 0.8, "beta2": 0.95},
@@ -467,14 +474,17 @@ class Config(Section):
     @model_validator(mode="after")
     def _keys_suit_the_task(self) -> Self:
         """A user's own code reads the keys that it likes. The built-in layers that it uses check theirs."""
-        if self.task not in _READ_BY_ONE_TASK:
+        if self.task not in ("language", *VIDEO_TASKS):
             return self
-        other = "video" if self.task == "language" else "language"
-        for section, names in _READ_BY_ONE_TASK[other].items():
-            idle = getattr(self, section).changed(names)
+        for readers, keys in _READ_BY_SOME_TASKS.items():
+            idle = [f"{part}.{name}" for part, names in keys.items() for name in getattr(self, part).changed(names)]
+            if idle and self.task not in readers:
+                raise ValueError(f"{idle[0]} has no effect on task={self.task}. It is for task={' or '.join(readers)}")
+        if self.model.architecture == "olmax":
+            idle = self.model.changed(_NOT_READ_BY_OLMAX)
             if idle:
-                raise ValueError(f"{section}.{idle[0]} has no effect on task={self.task}. It is for task={other}")
-        if self.model.built_in and self.model.block == "llama":
+                raise ValueError(f"model.{idle[0]} has no effect on model.architecture=olmax")
+        elif self.model.built_in and self.model.block == "llama":
             self.model.require_llama_heads()
         elif self.model.built_in:
             self.model.require_gpt2_heads()

@@ -6,11 +6,10 @@ from typing import Any
 
 from stoker.common.buckets import Bucket, is_url
 from stoker.common.errors import UserError
-from stoker.record.store import Store
+from stoker.record.store import Store, with_step
 from stoker.train.checkpoints.mirror import Mirror
 from stoker.train.config.schema import READ_BY, Config, flat_values
 from stoker.train.data.sources import find_files
-from stoker.train.job.fork import parent_and_step
 from stoker.train.job.init_from import require_named_model
 from stoker.train.parallel.meshes import resolved_mesh
 from stoker.train.tasks.registry import BUILT_IN, sized_task, task_for
@@ -48,7 +47,7 @@ class Checker:
             Mirror(url).check()
         require_named_model(config, None)
         if config.fork_from:
-            Store().find(parent_and_step(config.fork_from)[0])
+            Store().find(with_step(config.fork_from)[0])
         if config.init_from or config.fork_from:
             task_for(config)
             return None

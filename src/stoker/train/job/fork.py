@@ -1,13 +1,12 @@
 """A run that branches from another's checkpoint: which checkpoint, and which settings it takes over."""
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
 import msgspec
 
 from stoker.common.errors import UserError
-from stoker.record.store import RunFolder, Store
+from stoker.record.store import RunFolder, Store, with_step
 from stoker.track.job.resume import Fork, copy_readings, parse_fork
 from stoker.track.recording.recorder import Recorder
 from stoker.train.checkpoints.folder import CheckpointFolder
@@ -20,20 +19,15 @@ from stoker.train.tasks.base import Source
 _NOT_INHERITED = ("run.", "mesh.", "fork_from", "log.hooks", "log.profile", "checkpoint.mirror", "eval.include_path")
 
 
-def parent_and_step(text: str) -> tuple[str, str]:
-    match = re.fullmatch(r"(.+)(?:@|\?_?step=)(\d+|best|latest)", text)
-    return (match[1], match[2]) if match else (text, "latest")
-
-
 def find_fork(text: str, store: Store, own: RunFolder) -> Fork:
     """From RUN or RUN@STEP. A branch that starts again before its first checkpoint keeps to the step that it had."""
     began_at = own.info().forked_from if RunFolder.is_run(own.path) else None
     if began_at:
         return parse_fork(store, own.info().project, began_at)
-    name, which = parent_and_step(text)
+    name, which = with_step(text)
     parent = store.find(name)
     folder = CheckpointFolder(parent.checkpoints)
-    return Fork(parent, chosen_step(f"Run '{parent.info().id}'", folder.steps(), folder.best_step, which))
+    return Fork(parent, chosen_step(f"Run '{parent.info().id}'", folder.steps(), folder.best_step, which or "latest"))
 
 
 def record_fork(fork: Fork, recorder: Recorder) -> None:

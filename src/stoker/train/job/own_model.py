@@ -20,7 +20,7 @@ def _differ(one: jax.Array, other: jax.Array) -> bool:
 def check_own_model(task: Task) -> list[tuple[str, str]]:
     """On one small layer. Gives notes for the record."""
     config = task.config
-    if config.model.built_in or config.model.context < _TOKENS:
+    if config.own_code.keys() <= {"task"} or config.model.context < _TOKENS:
         return []
     name = config.model.block if config.model.own_block else config.model.architecture
     small = {

@@ -26,7 +26,7 @@ def carried_on(before: Config, config: Config, step: int) -> Config:
     lora = (
         config.lora.model_copy(update={"frozen": before.lora.frozen}) if config.lora.frozen == "auto" else config.lora
     )
-    return config.model_copy(update={"data": data, "lora": lora})
+    return config.with_model(version=before.model.version).model_copy(update={"data": data, "lora": lora})
 
 
 def changes(before: Config, now: Config) -> str:
@@ -68,7 +68,7 @@ def require_the_same_run(before: Config, placement: Placement, checkpoint: Check
         )
     if step > config.steps:
         raise UserError(f"Run '{config.run.id}' is at step {step:,}, past steps={config.steps}.")
-    if config.own_code or config.optim.own:  # whose shapes no key tells
+    if config.own_code or config.optim.own or config.options.model_dump():  # whose shapes no fixed key tells
         wanted = {name: array.plain_shape for array in jax.tree.leaves(placement.state) for name in array.names}
         problem = misfit(wanted, checkpoint.shapes())
         if problem:

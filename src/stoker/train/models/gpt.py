@@ -14,7 +14,7 @@ from stoker.train.config import schema
 from stoker.train.config.schema import ModelConfig
 from stoker.train.models import attention
 from stoker.train.models.attention import QKV, Rotation
-from stoker.train.models.compute import Compute, Extras, Passed, Reach
+from stoker.train.models.compute import Compute, Extras, Passed, Reach, RunBlocks
 from stoker.train.models.layers import (
     LayerNorm,
     Linear,
@@ -326,6 +326,9 @@ class GPT(LanguageModel):
         rotates = self.positions is None and self.config.head_size > 0 and self.config.head_size % 2 == 0
         return attention.rotation(self.config, positions) if rotates else None
 
+    def through_blocks(self, compute: Compute) -> RunBlocks:
+        return compute.layout.through
+
     def features(
         self, inputs: jax.Array, compute: Compute, key: jax.Array | None = None, positions: jax.Array | None = None
     ) -> Passed:
@@ -353,7 +356,7 @@ class GPT(LanguageModel):
 
         # Under jit, blocks of one shape are traced and differentiated once instead of once each.
         run = partial(jax.jit(jax.checkpoint(run_block) if config.recompute else run_block), rotation=rotation)
-        x, extras = compute.layout.through(run, self.blocks, x, reach, keys)
+        x, extras = self.through_blocks(compute)(run, self.blocks, x, reach, keys)
         return normed(self.norm, x, compute), extras
 
     def empty_cache(self, batch: int, length: int) -> list[BlockCache]:
@@ -392,6 +395,13 @@ def mixes_only_by_attention(model: LanguageModel) -> bool:
     return type(model) is GPT and bool(vars(type(model.blocks[0])).get("kv_cache"))
 
 
+ARCHITECTURES = {
+    "gpt": GPT,
+    "reversible": "stoker.train.models.reversible:ReversibleGPT",
+    "olmax": "stoker.train.models.olmax.model:Olmax",
+}
+
+
 def model_class(config: ModelConfig) -> type[LanguageModel]:
-    found: type[LanguageModel] = load_class(config.architecture, "model.architecture", LanguageModel, {"gpt": GPT})
+    found: type[LanguageModel] = load_class(config.architecture, "model.architecture", LanguageModel, ARCHITECTURES)
     return found

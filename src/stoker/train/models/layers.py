@@ -154,8 +154,8 @@ class LayerNorm(eqx.Module):
     weight: jax.Array
     bias: jax.Array
 
-    def __init__(self, make: Initializer, width: int) -> None:
-        self.weight = make((width,), 1.0, 0.0)
+    def __init__(self, make: Initializer, width: int, scale: float = 1.0) -> None:
+        self.weight = make((width,), scale, 0.0)
         self.bias = make((width,), 0.0, 0.0)
 
     def __call__(self, x: jax.Array) -> jax.Array:

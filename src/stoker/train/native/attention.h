@@ -1,4 +1,4 @@
-// Causal attention that keeps no weights: a panel of queries at a time, whose scores stay in the cache.
+// Attention that keeps no weights: a panel of queries at a time, whose scores stay in the cache.
 // Scores are [keys, queries], so a softmax runs down whole vectors.
 #pragma once
 #include "matmul.h"
@@ -12,7 +12,7 @@ struct Attention {
     const int32_t* reach;  // how many tokens before it each sees, or null for all. No token sees further back than an earlier one
     long sequences, length, heads, key_heads, width;
     float scale;
-    bool pairs;
+    bool pairs, causal;
 
     // One head's columns for one sequence.
     Matrix head_of(Matrix m, long sequence, long head) const { return m.from(sequence * length, head * width); }
@@ -27,19 +27,23 @@ struct Attention {
     // The first key that a panel of queries sees. It is even, because bf16 values are packed in pairs.
     long first_key(long sequence, long start) const { return reach ? (start - reach[sequence * length + start]) & ~1l : 0; }
 
+    // Past the last key that it sees.
+    long end_of_keys(long start) const { return causal ? least(length, start + PANEL) : length; }
+
     // Of the keys from `begin` to `end`.
     void weights(long sequence, Matrix queries, Matrix keys, long begin, long start, long end, float* scores) const {
-        dots(keys.from(begin, 0), queries.from(start, 0), end - start, end - begin, scale, scores);
+        const long count = least(PANEL, length - start);
+        dots(keys.from(begin, 0), queries.from(start, 0), count, end - begin, scale, scores);
         for (long half = 0; half < PANEL; half += LANES) {
             auto at = [&](long key) -> Vec& { return vec(scores + half + (key - begin) * PANEL); };
             Vec places = lane_numbers() + (float)(start + half), top = splat(-INFINITY), total = {};
-            for (long key = start; key < end; key++) at(key) = places < (float)key ? splat(-INFINITY) : at(key);
+            for (long key = start; causal && key < end; key++) at(key) = places < (float)key ? splat(-INFINITY) : at(key);
             for (long query = start + half; reach && query < least(end, start + half + LANES); query++)
                 for (long key = begin; key < query - reach[sequence * length + query]; key++)
                     scores[(key - begin) * PANEL + query - start] = -INFINITY;
             for (long key = begin; key < end; key++) top = larger(top, at(key));
             for (long key = begin; key < end; key++) total += at(key) = exponential(at(key) - top);
-            Vec share = first(end - start - half, 1.0f / total);
+            Vec share = first(count - half, 1.0f / total);
             for (long key = begin; key < end; key++) at(key) *= share;
         }
     }
@@ -56,10 +60,11 @@ struct Attention {
             float *scores = scratch.take(length * PANEL + packed_size(width, length)), *panels = scores + length * PANEL;
             Packed values = pack({head_of(qkv.values, sequence, shared), false}, width, length, pairs, panels);
             for (long start = 0; start < length; start += PANEL) {
-                const long begin = first_key(sequence, start), end = least(length, start + PANEL);
+                const long begin = first_key(sequence, start), end = end_of_keys(start);
                 weights(sequence, queries, keys, begin, start, end, scores);
                 Output out = {head_of(mixed, sequence, head).from(start, 0)};
-                multiply({floats(scores, PANEL), false}, from_key(values, begin), out, end - start, width, end - begin);
+                const long count = least(PANEL, length - start);
+                multiply({floats(scores, PANEL), false}, from_key(values, begin), out, count, width, end - begin);
             }
         });
     }
@@ -84,8 +89,8 @@ struct Attention {
             Packed packed_keys = pack({keys, false}, width, length, pairs, panels);
             for (long head = shared * group; head < (shared + 1) * group; head++)
                 for (long start = 0; start < length; start += PANEL) {
-                    const long begin = first_key(sequence, start), end = least(length, start + PANEL);
-                    const long count = end - start, seen = end - begin;
+                    const long begin = first_key(sequence, start), end = end_of_keys(start);
+                    const long count = least(PANEL, length - start), seen = end - begin;
                     Matrix queries = head_of(qkv.queries, sequence, head);
                     Matrix gradient = head_of(of_mixed, sequence, head).from(start, 0);
                     weights(sequence, queries, keys, begin, start, end, scores);

@@ -140,7 +140,8 @@ static Attention attention_of(Call call) {
     const long heads = call["heads"], key_heads = call["key_heads"], length = call["length"], width = call["width"];
     const int32_t* reach = call.in(0).size() ? (int32_t*)call.in(0).buffer->data : nullptr;
     QKV qkv = qkv_of(call, [&](long i) { return call.in(1 + i); });
-    return {qkv, reach, call.in(1).rows() / length, length, heads, key_heads, width, call["scale"], call.pairs()};
+    const long sequences = call.in(1).rows() / length;
+    return {qkv, reach, sequences, length, heads, key_heads, width, call["scale"], call.pairs(), (bool)call["causal"]};
 }
 
 KERNEL(attention) { attention_of(call).forward(call.out(0)); }

@@ -130,15 +130,21 @@ frozen_linear.defvjp(_frozen_forward, _frozen_backward)
 
 
 def attention(
-    q: jax.Array, k: jax.Array, v: jax.Array, scale: float, reach: jax.Array | None = None, joined: bool = False
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    scale: float,
+    reach: jax.Array | None = None,
+    joined: bool = False,
+    causal: bool = True,
 ) -> jax.Array:
-    """Causal, on [batch, positions, heads, head width], at the precision of `v`.
+    """On [batch, positions, heads, head width], at the precision of `v`. A `reach` is only for causal attention.
 
     They are `joined` if one layer made all three side by side. XLA then sees through joining them, and copies nothing.
     """
     batch, length, heads, width = q.shape
     settings: dict[str, Any] = {"length": length, "heads": heads, "key_heads": k.shape[2], "width": width}
-    settings |= {"scale": scale, "joined": joined, "bf16": v.dtype == jnp.bfloat16}
+    settings |= {"scale": scale, "joined": joined, "causal": causal, "bf16": v.dtype == jnp.bfloat16}
 
     result = jax.ShapeDtypeStruct((batch * length, heads * width), v.dtype)
 

@@ -83,6 +83,8 @@ def plan(
 ) -> dict[str, Any]:
     if config.task != "language":
         raise UserError(f"A plan is only for language models. `stoker params` counts task={config.task}.")
+    if config.model.is_reversible:
+        raise UserError("A plan does not know the memory of a reversible model. `stoker params` counts its weights.")
     if not config.model.built_in or config.optim.own:
         raise UserError("A plan knows the memory of built-in blocks and optimizers only. `stoker params` counts yours.")
     if config.lora.rank or config.model.window:

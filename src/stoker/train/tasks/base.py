@@ -93,7 +93,7 @@ class _Places:
 
 
 class Task(ABC):
-    """Methods that take a model run under `jax.jit`, except `preview`."""
+    """Methods that take a model run under `jax.jit`, except `preview` and `measure`."""
 
     axes: ClassVar[tuple[str, ...]] = ("data", "fsdp")  # of the mesh, that its model can use
     Options: ClassVar[type[schema.Options]] = schema.Options
@@ -134,7 +134,11 @@ class Task(ABC):
         return {name: float(total) / len(examples) for name, total in sums.items() if not total.ndim}
 
     def preview(self, model: Any) -> Mapping[str, Any]:
-        """Text, or `stoker.Image` and the like, by name. The model is whole, on one device."""
+        """Text, numbers, or `stoker.Image` and the like, by name. The model is whole, on one device."""
+        return self.measure(model)
+
+    def measure(self, model: Any) -> dict[str, float]:
+        """Readings that `score` cannot give, for a preview and for `stoker eval`. The model is whole, on one device."""
         return {}
 
     # A task of one's own needs none of the rest.
@@ -155,7 +159,7 @@ class Task(ABC):
 
     @property
     def has_preview(self) -> bool:
-        return type(self).preview is not Task.preview
+        return type(self).preview is not Task.preview or type(self).measure is not Task.measure
 
     def open(self, earlier: Source | None) -> dict[str, Any]:
         """Load the data. Gives the config's keys that only the data decides."""

@@ -12,6 +12,8 @@ from stoker.train.user_code import load_class
 BUILT_IN = {
     "language": "stoker.train.tasks.language.task:LanguageTask",
     "video": "stoker.train.tasks.video.task:VideoTask",
+    "actions": "stoker.train.tasks.actions.task:ActionTask",
+    "dynamics": "stoker.train.tasks.dynamics.task:DynamicsTask",
 }
 
 

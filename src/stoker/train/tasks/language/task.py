@@ -61,16 +61,16 @@ class LanguageTask(Task):
         model = config.model
         # Nothing is known of the arithmetic of a user's model.
         self._plain_gpt = model.built_in and type(self).create is LanguageTask.create
-        self.uniform_layers = model.architecture == "gpt" and type(self).create is LanguageTask.create
+        self.uniform_layers = ":" not in model.architecture and type(self).create is LanguageTask.create
         self.work = {"tokens": model.context}
         if self._plain_gpt and model.vocab and not config.lora.rank:
             self.flops_an_example = model.context * size.flops_per_token(model)
         kept = 2 * model.width + model.mlp_size if self._plain_gpt and not model.recompute else model.width
-        self.least_activations = model.context * model.layers * kept
+        self.least_activations = model.context * (1 if model.is_reversible else model.layers) * kept
 
     @classmethod
     def mesh_axes(cls, config: Config) -> tuple[str, ...]:
-        return cls.axes if _is_gpt(config) else Task.axes
+        return cls.axes if _is_gpt(config) and not config.model.is_reversible else Task.axes
 
     @classmethod
     def option_owners(cls, config: Config) -> list[type]:

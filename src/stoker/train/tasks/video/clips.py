@@ -2,10 +2,11 @@
 
 import hashlib
 import itertools
+import math
 import os
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
@@ -19,13 +20,14 @@ from rich.progress import track
 from stoker.common.errors import UserError
 from stoker.common.units import counted
 from stoker.train.config.schema import Config
+from stoker.train.data.batches import Examples
 from stoker.train.data.cache_root import cached, stamps_of
 from stoker.train.data.sources import find_files
 from stoker.train.tasks.base import Data
 from stoker.train.tasks.video.frames import Size, UnusableError
 from stoker.train.tasks.video.sources import Source, numbered_frames, sources_of
 
-CACHE_FORMAT = 1
+CACHE_FORMAT = 2
 _NAMED_SKIPS = 20
 
 
@@ -34,6 +36,7 @@ class Episode(msgspec.Struct, array_like=True):
     start: int  # in the cache, in frames
     length: int
     digest: str
+    source: int  # its file's number
 
 
 class _Manifest(msgspec.Struct):
@@ -41,14 +44,14 @@ class _Manifest(msgspec.Struct):
     skipped: list[str]
 
 
-def _append(source: Source, out: IO[bytes], size: Size, fps: float | None) -> list[Episode]:
+def _append(source: Source, number: int, out: IO[bytes], size: Size, fps: float | None) -> list[Episode]:
     episodes, frame_bytes = [], 3 * size.height * size.width
     for _, numbered in itertools.groupby(numbered_frames(source, size, fps), lambda pair: pair[0]):
         start, digest = out.tell() // frame_bytes, hashlib.sha256()
         for _, frame in numbered:
             out.write(content := frame.tobytes())
             digest.update(content)
-        episodes.append(Episode(source.name, start, out.tell() // frame_bytes - start, digest.hexdigest()[:16]))
+        episodes.append(Episode(source.name, start, out.tell() // frame_bytes - start, digest.hexdigest()[:16], number))
     if not episodes:
         raise UnusableError("has no frames")
     return episodes
@@ -59,10 +62,11 @@ def _write(folder: Path, sources: Sequence[Source], size: Size, fps: float | Non
     if not console.is_terminal:
         print(f"Decoding {counted(len(sources), 'video')}", file=sys.stderr)
     with (folder / "frames.bin").open("wb") as out:
-        for source in track(sources, "Decoding", console=console, transient=True, disable=not console.is_terminal):
+        shown = track(sources, "Decoding", console=console, transient=True, disable=not console.is_terminal)
+        for number, source in enumerate(shown):
             start = out.tell()
             try:
-                manifest.episodes += _append(source, out, size, fps)
+                manifest.episodes += _append(source, number, out, size, fps)
             except UnusableError as error:
                 manifest.skipped.append(f"{source.name} {error}".encode(errors="replace").decode())
                 out.truncate(out.seek(start))
@@ -87,39 +91,86 @@ class Windows:
     """Runs of frames within one episode. They are read, not mapped, so memory does not grow with the data."""
 
     file: Path
-    shape: tuple[int, int, int, int]
+    shape: tuple[int, ...]  # the frames, and the shape of each
+    dtype: Any
     firsts: NDArray[np.int64]  # each episode's first frame
     ends: NDArray[np.int64]  # how many windows the episodes up to each have
     stride: int
     kept: int  # an even spread of so many
 
-    @classmethod
-    def of(
-        cls, file: Path, episodes: Sequence[Episode], frames: int, size: Size, at_most: int | None = None
-    ) -> "Windows":
-        """All windows, or for evaluation `at_most` so many that do not overlap."""
-        stride = frames if at_most else 1
-        ends = np.cumsum([(episode.length - frames) // stride + 1 for episode in episodes])
-        firsts = np.array([episode.start for episode in episodes])
-        return cls(file, (frames, *size, 3), firsts, ends, stride, min(int(ends[-1]), at_most or sys.maxsize))
-
     def __len__(self) -> int:
         return self.kept
 
-    def __getitem__(self, indices: NDArray[np.int64]) -> NDArray[Any]:
+    def at_most(self, count: int) -> "Windows":
+        return replace(self, kept=min(int(self.ends[-1]), count))
+
+    def starts(self, indices: NDArray[np.int64]) -> NDArray[np.int64]:
+        """In the file, in frames."""
         indices = indices if self.kept == self.ends[-1] else indices * self.ends[-1] // self.kept
         episodes = np.searchsorted(self.ends, indices, "right")
-        starts = self.firsts[episodes] + (indices - np.append(0, self.ends)[episodes]) * self.stride
-        clips = np.empty((len(indices), *self.shape), np.uint8)
+        starts: NDArray[np.int64] = self.firsts[episodes] + (indices - np.append(0, self.ends)[episodes]) * self.stride
+        return starts
+
+    def __getitem__(self, indices: NDArray[np.int64]) -> NDArray[Any]:
+        clips = np.empty((len(indices), *self.shape), self.dtype)
         with self.file.open("rb", buffering=0) as file:
-            for clip, start in zip(clips, starts.tolist(), strict=True):
+            for clip, start in zip(clips, self.starts(indices).tolist(), strict=True):
                 file.seek(start * clip[0].nbytes)
                 if file.readinto(clip.data.cast("B")) != clip.nbytes:
                     raise OSError(f"{self.file} has been cut short")
         return clips
 
+    def whole(self) -> NDArray[Any]:
+        return self[np.arange(len(self))]
 
-def _usable(config: Config, patterns: Sequence[str], key: str, skipped: list[str]) -> tuple[Path, list[Episode]]:
+
+@dataclass(frozen=True)
+class Episodes:
+    """Some of those in one cache."""
+
+    file: Path
+    size: Size
+    chosen: Sequence[Episode]
+    all: Sequence[Episode]
+    sources: Sequence[Source]
+
+    def windows(self, frames: int, stride: int) -> Windows:
+        ends = np.cumsum([(episode.length - frames) // stride + 1 for episode in self.chosen])
+        firsts = np.array([episode.start for episode in self.chosen])
+        return Windows(self.file, (frames, *self.size, 3), np.uint8, firsts, ends, stride, int(ends[-1]))
+
+    def part(self, episode: Episode, first: int, frames: int) -> NDArray[np.uint8]:
+        """Up to so many of its frames."""
+        shape = (min(frames, episode.length - first), *self.size, 3)
+        offset = (episode.start + first) * math.prod(shape[1:])
+        return np.fromfile(self.file, np.uint8, math.prod(shape), offset=offset).reshape(shape)
+
+
+@dataclass(frozen=True)
+class Footage:
+    train: Episodes
+    held_out: Episodes | None
+    skipped: int
+    remarks: tuple[str, ...]
+
+    def as_data(self, train: Examples, held_out: Examples | None, *identity: str) -> Data:
+        """`identity` is what else the examples depend on than the frames."""
+        episodes, held = self.train.chosen, self.held_out.chosen if self.held_out else []
+        count, held_count = (sum(episode.length for episode in own) for own in (episodes, held))
+        summary = f"{count:,} training frames in {counted(len(episodes), 'episode')}"
+        if held:
+            summary += f", {held_count:,} held out in {len(held):,}"
+        digests = " ".join([*(episode.digest for episode in episodes), *identity])
+        facts = {"train_frames": count, "skipped_files": self.skipped}
+        return Data(train, held_out, hashlib.sha256(digests.encode()).hexdigest(), summary, facts, self.remarks)
+
+    def as_clips(self, frames: int, evaluated: int) -> Data:
+        """Training takes all windows, and an evaluation at most `evaluated` that do not overlap."""
+        held_out = self.held_out.windows(frames, frames).at_most(evaluated) if self.held_out else None
+        return self.as_data(self.train.windows(frames, 1), held_out)
+
+
+def _usable(config: Config, patterns: Sequence[str], key: str, skipped: list[str]) -> Episodes:
     data, frames, files = config.data, config.model.context, find_files(patterns, key)
     size, sources = Size(data.height, data.width), sources_of(files)
     recipe = (CACHE_FORMAT, stamps_of(files), size, data.fps)
@@ -138,7 +189,8 @@ def _usable(config: Config, patterns: Sequence[str], key: str, skipped: list[str
         )
         raise UserError(f"{key}: there is no usable clip in {', '.join(patterns)}: {why}.")
     skipped += own
-    return file, [episode for episode in manifest.episodes if episode.length >= frames]
+    long_enough = [episode for episode in manifest.episodes if episode.length >= frames]
+    return Episodes(file, size, long_enough, manifest.episodes, sources)
 
 
 def split(episodes: Sequence[Episode], fraction: float) -> tuple[list[Episode], list[Episode]]:
@@ -149,27 +201,19 @@ def split(episodes: Sequence[Episode], fraction: float) -> tuple[list[Episode], 
     return [one for one in ordered if one.digest not in held], [one for one in ordered if one.digest in held]
 
 
-def load_clips(config: Config, evaluated: int) -> Data:
-    """`evaluated` is the most clips that an evaluation takes."""
-    data, frames, size = config.data, config.model.context, Size(config.data.height, config.data.width)
+def load_footage(config: Config) -> Footage:
+    data = config.data
     if not data.path:
         raise UserError("No data to train on. Add data.path=FILE, a folder or a quoted glob.")
     skipped: list[str] = []
-    file, episodes = _usable(config, data.path, "data.path", skipped)
-    train, held = split(episodes, 0 if data.val_path or config.overfit else data.val_fraction)
-    held_file, held = _usable(config, data.val_path, "data.val_path", skipped) if data.val_path else (file, held)
+    found = _usable(config, data.path, "data.path", skipped)
+    train, held = split(found.chosen, 0 if data.val_path or config.overfit else data.val_fraction)
+    held_out = replace(found, chosen=held) if held else None
+    if data.val_path:
+        held_out = _usable(config, data.val_path, "data.val_path", skipped)
     remarks = [f"Skipped: {text}." for text in skipped[:_NAMED_SKIPS]]
     if skipped:
         remarks.append(f"Files or episodes that were skipped: {len(skipped):,}.")
-    if not held and data.val_fraction and not config.overfit:
+    if not held_out and data.val_fraction and not config.overfit:
         remarks.append("There is only one episode, so none is held out and nothing is evaluated.")
-    count, held_count = (sum(episode.length for episode in own) for own in (train, held))
-    return Data(
-        Windows.of(file, train, frames, size),
-        Windows.of(held_file, held, frames, size, evaluated) if held else None,
-        hashlib.sha256(" ".join(episode.digest for episode in train).encode()).hexdigest(),
-        f"{count:,} training frames in {counted(len(train), 'episode')}"
-        + f", {held_count:,} held out in {len(held):,}" * bool(held),
-        {"train_frames": count, "skipped_files": len(skipped)},
-        tuple(remarks),
-    )
+    return Footage(replace(found, chosen=train), held_out, len(skipped), tuple(remarks))

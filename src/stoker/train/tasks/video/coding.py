@@ -1,11 +1,8 @@
 """A video to a file of tokens, and back to a video. Both go a clip at a time."""
 
 import itertools
-import math
 import zipfile
 import zlib
-from collections.abc import Iterator
-from fractions import Fraction
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,23 +14,16 @@ from numpy.typing import NDArray
 from stoker.common.errors import UserError
 from stoker.record.files import partial_file, require_known_format
 from stoker.train.config.schema import Config
-from stoker.train.data.sources import find_files
 from stoker.train.models.compute import Compute
 from stoker.train.models.weights import named
-from stoker.train.tasks.video import frames, numpy_files, quality
-from stoker.train.tasks.video.frames import Frame, Size, UnusableError
+from stoker.train.tasks.video import numpy_files, quality
+from stoker.train.tasks.video.frames import Size, UnusableError
 from stoker.train.tasks.video.model import VideoTokenizer, grid_of
-from stoker.train.tasks.video.sources import numbered_frames, sources_of
+from stoker.train.tasks.video.showing import require_a_video_name, write_video
+from stoker.train.tasks.video.sources import RATE_OF_ARRAYS, numbered_frames, one_source, rate_of
 
 TOKENS_FORMAT = 1
 MAX_TOKEN_BYTES = 2 << 30
-_RATE_OF_ARRAYS = 10.0
-_CODECS = {
-    ".mp4": ("mp4", "libx264"),
-    ".mov": ("mov", "libx264"),
-    ".mkv": ("matroska", "libx264"),
-    ".webm": ("webm", "libvpx-vp9"),
-}
 
 
 @jax.jit
@@ -50,35 +40,35 @@ def _signature(model: VideoTokenizer) -> int:
     return zlib.crc32(b"".join(np.asarray(array).tobytes() for array in named(model).values()))
 
 
-def _codes(config: Config) -> int:
-    return math.prod(config.model.fsq_levels) if config.model.quantizer == "fsq" else config.model.codes
-
-
-def _filled_up(part: NDArray[Any], length: int) -> NDArray[Any]:
+def filled_up(part: NDArray[Any], length: int) -> NDArray[Any]:
     """One compiled shape serves all clips. No frame depends on a later one, so the filling changes nothing."""
     return np.concatenate([part, np.zeros((length - len(part), *part.shape[1:]), part.dtype)])
 
 
+def tokens_of(model: VideoTokenizer, pictures: NDArray[np.uint8], length: int) -> NDArray[np.int32]:
+    """[frames, rows, columns], from clips of `length` frames in turn."""
+    clips = (filled_up(pictures[at : at + length], length) for at in range(0, len(pictures), length))
+    tokens = np.concatenate([_encoded(model, clip) for clip in clips])
+    return tokens.reshape(-1, *grid_of(pictures.shape[1], pictures.shape[2], model.config.patch))[: len(pictures)]
+
+
+def frames_of(model: VideoTokenizer, tokens: NDArray[Any], length: int, size: Size) -> NDArray[np.uint8]:
+    """The way back."""
+    clips = (filled_up(tokens[at : at + length].astype(np.int32), length) for at in range(0, len(tokens), length))
+    return np.concatenate([_decoded(model, clip, size) for clip in clips])[: len(tokens)]
+
+
 def encode_video(model: VideoTokenizer, config: Config, video: str, output: Path) -> tuple[int, ...]:
     """Gives the tokens' shape."""
-    size, length, sources = (
-        Size(config.data.height, config.data.width),
-        config.model.context,
-        sources_of(find_files([video], "VIDEO")),
-    )
-    if len(sources) != 1:
-        raise UserError(f"{video} holds {len(sources):,} videos. Name one.")
-    grid, dtype, parts = grid_of(*size, config.model.patch), np.min_scalar_type(_codes(config) - 1), []
+    size, length, source = Size(config.data.height, config.data.width), config.model.context, one_source(video, "VIDEO")
+    grid, dtype, parts = grid_of(*size, config.model.patch), np.min_scalar_type(config.model.code_count - 1), []
     try:
-        fps = config.data.fps or (
-            frames.frame_rate(sources[0].files[0]) if sources[0].kind == "video" else _RATE_OF_ARRAYS
-        )
-        numbered = numbered_frames(sources[0], size, config.data.fps)
+        fps = config.data.fps or rate_of(source)
+        numbered = numbered_frames(source, size, config.data.fps)
         while clip := list(itertools.islice(numbered, length)):
             if clip[-1][0]:
                 raise UnusableError("holds several episodes")
-            tokens = _encoded(model, _filled_up(np.stack([frame for _, frame in clip]), length))
-            parts.append(np.asarray(tokens, dtype).reshape(length, *grid)[: len(clip)])
+            parts.append(tokens_of(model, np.stack([frame for _, frame in clip]), length).astype(dtype))
         if not parts:
             raise UnusableError("has no frames")
     except UnusableError as error:
@@ -93,12 +83,7 @@ def encode_video(model: VideoTokenizer, config: Config, video: str, output: Path
 
 
 def _read_tokens(path: Path) -> dict[str, NDArray[Any]]:
-    def read(stream: Any) -> NDArray[Any]:
-        shape, fortran, dtype = numpy_files.header(stream)
-        if dtype.kind not in "iuf" or math.prod(shape) * dtype.itemsize > MAX_TOKEN_BYTES:
-            raise UnusableError(f"should hold numbers, of at most {MAX_TOKEN_BYTES >> 30} GiB")
-        return numpy_files.read_array(stream, shape, dtype, fortran)
-
+    read = partial(numpy_files.small_array, most_bytes=MAX_TOKEN_BYTES)
     try:
         with path.open("rb") as file:
             if file.peek(6).startswith(b"\x93NUMPY"):
@@ -110,25 +95,9 @@ def _read_tokens(path: Path) -> dict[str, NDArray[Any]]:
         raise UserError(f"{path} is not a file of tokens: {error!s:.100}.") from error
 
 
-def _write_video(pictures: Iterator[Frame], size: Size, fps: float, output: Path) -> None:
-    library, (form, codec) = frames.av(), _CODECS[output.suffix.lower()]
-    with partial_file(output.absolute().parent) as draft:
-        with draft.open("w+b") as file, library.open(file, "w", format=form) as container:
-            stream = container.add_stream(codec, Fraction(fps).limit_denominator(1001), options={"crf": "10"})
-            coder = stream.codec_context
-            coder.height, coder.width = (side + side % 2 for side in size)  # players want 4:2:0, which has even sides
-            coder.pix_fmt = "yuv420p"
-            for picture in pictures:
-                even = np.pad(picture, ((0, size.height % 2), (0, size.width % 2), (0, 0)), "edge")
-                container.mux(stream.encode(library.VideoFrame.from_ndarray(even, "rgb24")))
-            container.mux(stream.encode())
-        draft.replace(output)
-
-
 def decode_tokens(model: VideoTokenizer, config: Config, path: Path, output: Path) -> tuple[int, bool]:
     """Gives the number of frames, and whether other weights than these made the tokens."""
-    if output.suffix.lower() not in _CODECS:
-        raise UserError(f"{output} should end in one of {', '.join(_CODECS)}.")
+    require_a_video_name(output)
     found, size, length = _read_tokens(path), Size(config.data.height, config.data.width), config.model.context
     facts = {name: array.item() for name, array in found.items() if name != "tokens" and array.size == 1}
     require_known_format(facts.get("format"), TOKENS_FORMAT, path)
@@ -137,14 +106,12 @@ def decode_tokens(model: VideoTokenizer, config: Config, path: Path, output: Pat
         raise UserError(
             f"{path} should have whole `tokens` of shape (frames, {grid[0]}, {grid[1]}), not {tokens.shape}."
         )
-    if tokens.min() < 0 or tokens.max() >= _codes(config):
+    if tokens.min() < 0 or tokens.max() >= config.model.code_count:
         raise UserError(
-            f"{path} has tokens from {tokens.min()} to {tokens.max()}, and the model has {_codes(config):,}."
+            f"{path} has tokens from {tokens.min()} to {tokens.max()}, and the model has {config.model.code_count:,}."
         )
-    clips = (tokens[at : at + length].astype(np.int32) for at in range(0, len(tokens), length))
-    pictures = (
-        frame for clip in clips for frame in np.asarray(_decoded(model, _filled_up(clip, length), size))[: len(clip)]
-    )
+    clips = (tokens[at : at + length] for at in range(0, len(tokens), length))
+    pictures = (frame for clip in clips for frame in frames_of(model, clip, length, size))
     fps = facts.get("fps", 0)
-    _write_video(pictures, size, fps if 0.01 <= fps <= 1000 else config.data.fps or _RATE_OF_ARRAYS, output)
+    write_video(pictures, size, fps if 0.01 <= fps <= 1000 else config.data.fps or RATE_OF_ARRAYS, output)
     return len(tokens), facts.get("model") not in (None, _signature(model))

@@ -30,6 +30,13 @@ def read_array(stream: IO[bytes], shape: tuple[int, ...], dtype: np.dtype[Any], 
     return np.frombuffer(content, dtype).reshape(shape, order="F" if fortran else "C")
 
 
+def small_array(stream: IO[bytes], most_bytes: int) -> NDArray[Any]:
+    shape, fortran, dtype = header(stream)
+    if dtype.kind not in "biuf" or math.prod(shape) * dtype.itemsize > most_bytes:
+        raise UnusableError(f"should hold numbers, of at most {most_bytes >> 30} GiB")
+    return read_array(stream, shape, dtype, fortran)
+
+
 def _frame_shape(shape: tuple[int, ...]) -> tuple[int, ...] | None:
     """The last axes of an array of frames, or of episodes of frames."""
     if len(shape) in (4, 5) and shape[-1] in _CHANNELS and min(shape[-3:-1]) >= _LEAST_SIDE:

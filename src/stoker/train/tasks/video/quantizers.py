@@ -15,6 +15,7 @@ from stoker.train.config.schema import ModelConfig
 from stoker.train.models.weights import Initializer
 
 _SPLIT = 0.02  # how far a revived code lands from the one that it relieves, on a sphere of radius 1
+_SATURATED = 1.5
 
 
 class Coded(NamedTuple):
@@ -93,7 +94,9 @@ class ScalarQuantizer(eqx.Module):
         places = (jnp.tanh(x) + 1) / 2 * (jnp.asarray(self.levels) - 1)
         digits = jnp.round(places)
         indices = (digits.astype(jnp.int32) * self._strides).sum(-1)
-        return Coded(self._centred(places + stop_gradient(digits - places)), indices, {})
+        # Far out, tanh passes no gradient, and a dimension that has drifted there keeps to one level.
+        losses = {"saturation_loss": jnp.square(jax.nn.relu(jnp.abs(x) - _SATURATED)).mean(-1)}
+        return Coded(self._centred(places + stop_gradient(digits - places)), indices, losses)
 
     def revived(self, counts: jax.Array, key: jax.Array) -> Self:
         return self

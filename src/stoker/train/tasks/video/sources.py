@@ -7,10 +7,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from stoker.train.data.sources import DataFile
+from stoker.common.errors import UserError
+from stoker.train.data.sources import DataFile, find_files
 from stoker.train.tasks.video import frames, numpy_files, tfrecords
 from stoker.train.tasks.video.frames import Frame, Size, UnusableError
 
+ACTIONS_SUFFIX = ".actions.npy"  # of the file beside a video that has its actions
+RATE_OF_ARRAYS = 10.0  # which have none of their own
 _IMAGES = (".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
 _MEDIA = re.compile(  # files of sound too, so that each is named as skipped
     r"\.(mp4|m4[va]|mov|mkv|webm|avi|flv|mpe?g|m?ts|m2ts|og[vg]|wmv|gif|h26[45]|hevc|ivf|mxf|y4m|3gp|mp3|wav|flac|aac)"
@@ -36,6 +39,8 @@ def sources_of(files: Sequence[DataFile]) -> list[Source]:
     sources, images = [], defaultdict(list)
     for file in files:
         suffix, alone = file.path.suffix.lower(), (file.shown, (file.path,))
+        if file.path.name.endswith(ACTIONS_SUFFIX):
+            continue
         if suffix in _IMAGES:
             images[file.shown.rpartition("/")[0]].append(file.path)
         elif suffix in (".npy", ".npz"):
@@ -47,6 +52,17 @@ def sources_of(files: Sequence[DataFile]) -> list[Source]:
     return sources + [
         Source("frames", name, tuple(sorted(own, key=_in_counting_order))) for name, own in images.items()
     ]
+
+
+def one_source(name: str, key: str) -> Source:
+    sources = sources_of(find_files([name], key))
+    if len(sources) != 1:
+        raise UserError(f"{name} holds {len(sources):,} videos. Name one.")
+    return sources[0]
+
+
+def rate_of(source: Source) -> float:
+    return frames.frame_rate(source.files[0]) if source.kind == "video" else RATE_OF_ARRAYS
 
 
 def _of_images(files: Iterable[Path], size: Size) -> Iterator[Frame]:

@@ -1,0 +1,1 @@
+"""The reversible mixer: a language model with no attention, after Olmax."""

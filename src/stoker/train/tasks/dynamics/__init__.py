@@ -1,0 +1,1 @@
+"""The world model: the next frame's tokens, from earlier frames and an action."""
