@@ -1,69 +1,84 @@
-"""Held-out PSNR of the tokenizer's quantisers, beside a k-means codebook of patches with as many codes.
+"""A trained tokenizer's held-out PSNR, beside that of a k-means codebook of patches with as many codes.
 
-    python benchmarks/video_quality.py VIDEO... [--set model.layers=2 steps=1500 ...]
+    python benchmarks/video_quality.py cut episodes.npy VIDEO...    # to have episodes to hold out
+    python benchmarks/video_quality.py compare RUN --picture sheet.png
 
-Each video is cut into episodes of 24 frames, of which a fifth is held out. So held-out clips are unseen, but their
-scenes are not. Both sides are scored on the same clips.
+Both sides learn from the run's training clips, and are scored on the same held-out ones. If the run augments its
+clips, k-means is tried with that too.
 """
 
 import argparse
-import json
-import os
-import subprocess
-import sys
-import tempfile
 from pathlib import Path
 
+import jax
 import numpy as np
+from PIL import Image
 from scipy.cluster.vq import kmeans2, vq
 
-from stoker.train.config.loading import load_config
 from stoker.train.tasks.registry import task_for
 from stoker.train.tasks.video import quality
+from stoker.train.tasks.video.augmentation import augmented
+from stoker.train.tasks.video.coding import frames_of, tokens_of
 from stoker.train.tasks.video.frames import Size, from_video
 from stoker.train.tasks.video.model import clips_of, patches_of
+from stoker.train.trained import load_model
 
 EPISODE = 24
-VARIANTS = {"plain": ["model.revive_after=0"], "revival": [], "FSQ": ["model.quantizer=fsq"]}
+PATCHES, ITERATIONS = 500_000, 40  # of k-means
+SHOWN = 8
 
 
-def k_means(config) -> tuple[float, float]:
-    data, patch = task_for(config).load_data(), config.model.patch
-    train = data.train[np.arange(0, len(data.train), config.model.context)] / np.float32(255)
-    held_out = data.held_out[np.arange(len(data.held_out))] / np.float32(255)
-    patches, wanted = (np.asarray(patches_of(clips, patch)) for clips in (train, held_out))
-    codebook, _ = kmeans2(patches.reshape(-1, patches.shape[-1]), config.model.codes, 30, minit="points", seed=0)
+def cut(args):
+    videos = [np.stack(list(from_video(video, Size(64, 64), None))) for video in args.videos]
+    episodes = [video[at : at + EPISODE] for video in videos for at in range(0, len(video) - EPISODE + 1, EPISODE)]
+    np.save(args.output, episodes)
+
+
+def by_k_means(train, held_out, config):
+    patches, wanted = (np.asarray(patches_of(clips, config.patch)) for clips in (train, held_out))
+    codebook, _ = kmeans2(patches.reshape(-1, patches.shape[-1]), config.code_count, ITERATIONS, minit="points", seed=0)
     nearest = codebook[vq(wanted.reshape(-1, wanted.shape[-1]), codebook)[0]].reshape(wanted.shape)
-    made = clips_of(nearest, patch, *held_out.shape[2:4])
-    return float(quality.psnr(made, held_out).mean()), float(quality.ssim(made, held_out).mean())
+    return np.asarray(clips_of(nearest, config.patch, *held_out.shape[2:4]))
 
 
-def main() -> None:
+def compare(args):
+    trained = load_model(args.run)
+    model, config, task = trained.model, trained.config.model, task_for(trained.config)
+    data, count = task.load_data(), PATCHES // task.work["tokens"]
+    train = quality.as_unit(data.train[np.arange(count) * len(data.train) // count])
+    clips = data.held_out.whole()
+    held_out, size = quality.as_unit(clips), Size(*clips.shape[2:4])
+    made = {"k-means": by_k_means(train, held_out, config)}
+    if trained.config.data.augment:
+        made["k-means, augmented"] = by_k_means(augmented(train, jax.random.key(0), config.patch), held_out, config)
+    tokens = (tokens_of(model, clip, config.context) for clip in clips)
+    made["Stoker"] = quality.as_unit(np.stack([frames_of(model, own, config.context, size) for own in tokens]))
+    print(f"| On {len(clips)} clips | Mean PSNR | PSNR of the mean error | SSIM |\n|---|---|---|---|")
+    for name, own in made.items():
+        psnr, pooled, ssim = (
+            quality.psnr(own, held_out),
+            quality.psnr(own[None], held_out[None]),
+            quality.ssim(own, held_out),
+        )
+        print(f"| {name} | {psnr.mean():.2f} | {pooled[0]:.2f} | {ssim.mean():.3f} |")
+    if args.picture:
+        chosen = np.linspace(0, len(clips) - 1, SHOWN).astype(int)
+        sheet = np.concatenate([np.concatenate(own[chosen, -1], 1) for own in (held_out, *made.values())])
+        Image.fromarray(np.uint8(sheet * 255).repeat(4, 0).repeat(4, 1)).save(args.picture)
+
+
+def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("videos", nargs="+", type=Path)
-    parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE")
-    parser.add_argument("--variants", nargs="*", choices=VARIANTS, default=list(VARIANTS))
+    commands = parser.add_subparsers(required=True)
+    cutting, comparing = commands.add_parser("cut"), commands.add_parser("compare")
+    cutting.add_argument("output", type=Path)
+    cutting.add_argument("videos", nargs="+", type=Path)
+    cutting.set_defaults(command=cut)
+    comparing.add_argument("run")
+    comparing.add_argument("--picture", type=Path, help="a row of originals, and one for each contender")
+    comparing.set_defaults(command=compare)
     args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        os.environ["STOKER_CACHE"] = scratch
-        os.environ.setdefault("STOKER_DIR", scratch)
-        settings = [f"data.path={scratch}/episodes.npy", "data.val_fraction=0.2", "eval.every=0", *args.set]
-        config = load_config("video-tokenizer", settings)
-        videos = [
-            np.stack(list(from_video(video, Size(config.data.height, config.data.width), None)))
-            for video in args.videos
-        ]
-        episodes = [video[at : at + EPISODE] for video in videos for at in range(0, len(video) - EPISODE + 1, EPISODE)]
-        np.save(f"{scratch}/episodes.npy", episodes)
-        print("| Quantiser | PSNR | SSIM | Codes in use | Perplexity |\n|---|---|---|---|---|")
-        print("| k-means on patches | {:.2f} | {:.3f} | | |".format(*k_means(config)), flush=True)
-        for name in args.variants:
-            command = [sys.executable, "-m", "stoker", "train", "video-tokenizer", *settings, *VARIANTS[name], "--json"]
-            metrics = json.loads(subprocess.check_output(command, stderr=subprocess.DEVNULL))["metrics"]
-            found = (
-                metrics[f"eval/{key}"]["last"] for key in ("psnr", "ssim", "codebook_usage", "codebook_perplexity")
-            )
-            print("| {} | {:.2f} | {:.3f} | {:.0%} | {:.0f} |".format(name, *found), flush=True)
+    args.command(args)
 
 
 if __name__ == "__main__":

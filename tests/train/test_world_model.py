@@ -155,7 +155,7 @@ def test_tokens_and_actions_stay_beside_their_frames_in_long_episodes():
     np.savez("game.npz", frames=frames, actions=actions[:, :-1])
     task = opened("data.val_fraction=0")
     clips, rows = task.frames.whole(), task.tokens.whole()
-    assert len(clips) == 3 * 34
+    assert len(clips) == 3 * 33
     for clip, row in zip(clips, rows, strict=True):
         np.testing.assert_array_equal(task.codec.tokens(clip), row[:, :-1])
         moved = [np.roll(frame, (0, 4, -4)[action], 1) for frame, action in zip(clip[:-1], row[:-1, -1], strict=True)]

@@ -76,9 +76,9 @@ def train(
 ) -> None:
     """Train a model. The same run.id again resumes.
 
-    The presets are tiny, small, gpt2, gpt2-medium, gpt2-large, gpt2-xl and video-tokenizer, and with recipes that
-    learn sooner, fast, fast-tiny, fast-small and fast-gpt2. finetune is for the model that init_from names.
-    For example:
+    The presets are tiny, small, gpt2, gpt2-medium, gpt2-large, gpt2-xl and olmax, and with recipes that learn
+    sooner, fast, fast-tiny, fast-small and fast-gpt2. finetune is for the model that init_from names. For video there
+    are video-tokenizer, fast-tokenizer, action-model and world-model. For example:
 
     stoker train tiny data.path=book.txt run.id=first
     """

@@ -12,32 +12,29 @@ from stoker.train.tasks.dynamics.world import World
 from stoker.train.tasks.video import quality
 from stoker.train.tasks.video.true_actions import Actions
 
-_AHEAD = 4  # Genie judges the fourth predicted frame
+GIVEN = 2  # frames, so that motion shows
+FRAMES = GIVEN + 4  # Genie judges the fourth predicted frame
 
 
 class Clip(NamedTuple):
-    frames: NDArray[np.uint8]  # a context of them
+    frames: NDArray[np.uint8]
     actions: Actions  # between them
-
-
-def given_frames(world: World) -> int:
-    return max(1, world.model.config.context - _AHEAD)
 
 
 def continued(world: World, clip: Clip, seed: int) -> NDArray[np.uint8]:
     """The clip's first frames, and a rollout in place of the others."""
-    given = clip.frames[: given_frames(world)]
+    given = clip.frames[:GIVEN]
     return np.stack([*given, *world.rollout(given, clip.actions, seed)])
 
 
 def readings(world: World, clips: Iterable[Clip]) -> dict[str, float]:
     """Of the clips' last frames: under the right actions, under random ones, and as a copy of the last given."""
-    given, rng, rows = given_frames(world), np.random.default_rng(0), []
+    rng, rows = np.random.default_rng(0), []
     for seed, clip in enumerate(clips):
         random = clip.actions.copy()
-        random[given - 1 :] = rng.integers(world.model.action_count, size=len(random[given - 1 :]))
+        random[GIVEN - 1 :] = rng.integers(world.model.action_count, size=len(random[GIVEN - 1 :]))
         guesses = [continued(world, own, seed)[-1] for own in (clip, clip._replace(actions=random))]
-        made = quality.as_unit(jnp.stack([*guesses, clip.frames[given - 1]]))
+        made = quality.as_unit(jnp.stack([*guesses, clip.frames[GIVEN - 1]]))
         rows.append(quality.psnr(made, quality.as_unit(jnp.stack([clip.frames[-1]] * 3))))
     right, wrong, repeated = np.array(rows, np.float64).T
     found = {"rollout_psnr": right.mean(), "repeat_psnr": repeated.mean(), "beats_repeat": (right > repeated).mean()}

@@ -1,6 +1,7 @@
 """Predicting masked tokens of a clip from its earlier frames and its actions."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Annotated, Any
 
 import jax
@@ -21,7 +22,7 @@ from stoker.train.models.weights import Initializer
 from stoker.train.tasks.base import Data, Scores, Source
 from stoker.train.tasks.dynamics import judging
 from stoker.train.tasks.dynamics.model import MASKED, Dynamics, training_mask
-from stoker.train.tasks.dynamics.tokens import digest_of, token_windows
+from stoker.train.tasks.dynamics.tokens import digest_of, token_file, token_windows
 from stoker.train.tasks.dynamics.world import Codec, World
 from stoker.train.tasks.video.base import ClipTask
 from stoker.train.tasks.video.clips import Episodes, Windows, load_footage
@@ -134,11 +135,18 @@ class DynamicsTask(ClipTask):
         if not self.options.actions:
             largest = max((int(actions.max()) for own in true for actions in own.values()), default=0)
             self.options = self.options.model_copy(update={"actions": largest + 1})
-        frames = [side.windows(self.config.model.context, self.codec.clip_length) for side in sides]
-        tokens = [token_windows(self.codec, *each) for each in zip(sides, true, frames, strict=True)]
-        self.frames, self.tokens = frames[-1], tokens[-1]
-        held_out = self.tokens.at_most(self.evaluated_clips) if footage.held_out else None
-        return footage.as_data(tokens[0], held_out, *self.codec.checksums, digest_of(footage.train, true[0]))
+        codec, files = self.codec, [token_file(self.codec, *each) for each in zip(sides, true, strict=True)]
+        windows = [token_windows(codec, *each, self.config.model.context) for each in zip(sides, files, strict=True)]
+        self.frames = sides[-1].windows(judging.FRAMES, codec.clip_length)
+        self.tokens = token_windows(codec, sides[-1], files[-1], judging.FRAMES)
+        held_out = windows[-1].at_most(self.evaluated_clips) if footage.held_out else None
+        data = footage.as_data(windows[0], held_out, *codec.checksums, digest_of(footage.train, true[0]))
+        if len(self.frames):
+            return data
+        return replace(
+            data,
+            remarks=(*data.remarks, f"No rollout is shown or judged: that takes episodes of {judging.FRAMES} frames."),
+        )
 
     def example(self) -> jax.ShapeDtypeStruct:
         context = self.config.model.context
@@ -180,15 +188,17 @@ class DynamicsTask(ClipTask):
             yield judging.Clip(frames[index][0], tokens[index][0, :-1, -1])
 
     def measure(self, model: Dynamics) -> dict[str, float]:
-        if not (self.footage.held_out and self.options.rollouts):
+        if not (self.footage.held_out and self.options.rollouts and len(self.frames)):
             return {}
         return judging.readings(self.world(model, self.codec), self._clips(self.options.rollouts))
 
     def preview(self, model: Dynamics) -> dict[str, Any]:
+        if not len(self.frames):
+            return {}
         world, clips = self.world(model, self.codec), list(self._clips(PREVIEW_CLIPS))
         columns = [
             np.stack([clip.frames for clip in clips]),
             np.stack([judging.continued(world, clip, 0) for clip in clips]),
         ]
-        caption = f"The truth on the left. On the right, a rollout from frame {judging.given_frames(world) + 1} on"
+        caption = f"The truth on the left. On the right, a rollout from frame {judging.GIVEN + 1} on"
         return {"rollout": side_by_side(columns, caption, self.config.data.fps), **self.measure(model)}

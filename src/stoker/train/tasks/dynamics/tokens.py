@@ -36,8 +36,8 @@ def digest_of(episodes: Episodes, true: dict[int, Actions]) -> str:
     return hashlib.sha256(b"".join(actions)).hexdigest()
 
 
-def token_windows(codec: Codec, episodes: Episodes, true: dict[int, Actions], frames: Windows) -> Windows:
-    """The same windows as `frames`, each as [frames, patches + 1]. Without `true` actions, they are latent."""
+def token_file(codec: Codec, episodes: Episodes, true: dict[int, Actions]) -> Path:
+    """Without `true` actions, they are latent."""
     lengths = [episode.length for episode in episodes.chosen]
     width = math.prod(codec.grid) + 1
 
@@ -54,7 +54,11 @@ def token_windows(codec: Codec, episodes: Episodes, true: dict[int, Actions], fr
 
     digests = [episode.digest for episode in episodes.chosen]
     recipe = (CACHE_FORMAT, codec.checksums, codec.clip_length, episodes.size, digests, digest_of(episodes, true))
-    file = cached("video-tokens", recipe, opened, write)
-    return replace(
-        frames, file=file, shape=(frames.shape[0], width), dtype=np.int32, firsts=np.cumsum([0, *lengths[:-1]])
-    )
+    return cached("video-tokens", recipe, opened, write)
+
+
+def token_windows(codec: Codec, episodes: Episodes, file: Path, frames: int) -> Windows:
+    """Each is [frames, patches + 1], and begins where one of the tokenizer's clips does."""
+    firsts = np.cumsum([0, *(episode.length for episode in episodes.chosen[:-1])])
+    shape = (frames, math.prod(codec.grid) + 1)
+    return replace(episodes.windows(frames, codec.clip_length), file=file, shape=shape, dtype=np.int32, firsts=firsts)

@@ -135,7 +135,7 @@ class Episodes:
     sources: Sequence[Source]
 
     def windows(self, frames: int, stride: int) -> Windows:
-        ends = np.cumsum([(episode.length - frames) // stride + 1 for episode in self.chosen])
+        ends = np.cumsum([max(0, (episode.length - frames) // stride + 1) for episode in self.chosen])
         firsts = np.array([episode.start for episode in self.chosen])
         return Windows(self.file, (frames, *self.size, 3), np.uint8, firsts, ends, stride, int(ends[-1]))
 
