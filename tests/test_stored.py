@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from chats import curve, tune
 from helpers import ROOT, stoker_json, train_here
+from videos import train
 
 import stoker
 from stoker.train.checkpoints.checkpoint import Checkpoint
@@ -96,6 +97,26 @@ def test_a_video_tokenizer_and_its_tokens_of_format_1_open_whole():
     encode_video(trained.model, trained.config, str(stored / "clip.npy"), Path("tokens.npz"))
     np.testing.assert_array_equal(np.load("tokens.npz")["tokens"], np.load(stored / "tokens.npz")["tokens"])
     assert decode_tokens(trained.model, trained.config, stored / "tokens.npz", Path("out.mp4")) == (3, False)
+
+
+def test_a_video_tokenizer_of_format_1_resumes_and_is_tuned_as_the_model_that_it_is(store):
+    stored = ROOT / "tests/stored/format-1-video"
+    shutil.copytree(stored / "checkpoint", store.root / "default/video/checkpoints/step-00000002")
+    shape = (
+        "model.layers=1",
+        "model.heads=2",
+        "model.width=4",
+        "model.context=2",
+        "model.codes=8",
+        "model.code_width=2",
+    )
+    settings = (f"data.path={stored}/clip.npy", "data.height=8", "data.width=8", "batch=2", "optim.lr=0", "steps=3")
+    for name, start in (("video", shape), ("tuned", (f"init_from={stored}/checkpoint", "model.context=2"))):
+        train(*settings, *start, f"run.id={name}")
+        trained = load_model(name)
+        encode_video(trained.model, trained.config, str(stored / "clip.npy"), Path("tokens.npz"))
+        np.testing.assert_array_equal(np.load("tokens.npz")["tokens"], np.load(stored / "tokens.npz")["tokens"])
+        assert trained.config.model.version == 1
 
 
 def test_checkpoints_of_format_3_keep_their_template_and_their_adapters_base(store):

@@ -224,6 +224,16 @@ def test_mv_keeps_forks_adapters_and_artifacts_working(store):
     assert "p/adapter is an adapter" in refused("rm", "new name", "fork", "-y")
 
 
+def test_a_world_models_tokenizer_is_kept_wherever_it_moves(store):
+    tokenizer = save(write_run(store, "tokenizer"), 1, 2, 3)
+    config = {"task": "dynamics", "options.tokenizer": f"{tokenizer.path}@2", "options.action_model": None}
+    write_checkpoint(write_run(store, "world").checkpoints / "step-00000001", Manifest(1, config), ARRAYS, None)
+    invoke("mv", "tokenizer", "moved")
+    answer("gc", "--yes")
+    assert left(store.find("moved")) == [-2, 3]
+    assert "p/world is a world model" in refused("rm", "moved", "-y")
+
+
 def test_a_copied_folder_has_one_name_and_labels_can_be_set(store):
     shutil.copytree(write_run(store, "r").path, store.root / "q" / "r copy")
     assert [(run["project"], run["id"]) for run in answer("ls")] == [("p", "r"), ("q", "r copy")]
