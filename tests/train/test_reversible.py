@@ -12,6 +12,7 @@ from scipy.signal import lfilter
 from stoker.common.errors import UserError
 from stoker.train.checkpoints.folder import CheckpointFolder
 from stoker.train.config.loading import load_config
+from stoker.train.job.init_from import with_shape_of
 from stoker.train.models import reversible
 from stoker.train.models.compute import Compute
 from stoker.train.models.olmax import model as olmax
@@ -144,6 +145,13 @@ def test_the_mixer_learns_with_shampoo_resumes_bitwise_and_samples(text_file):
         run("steps=70", "run.id=r", "options.mixer_size=8")
     with pytest.raises(UserError, match="No Hugging Face format"):
         read_for_export("r", "latest", ())
+
+
+@pytest.mark.parametrize("context", [3, 100])
+def test_tuning_at_another_context_keeps_the_mixers_strides(context):
+    source = config_of(*MIXER, "model.layers=4")
+    tuned = with_shape_of(source, config_of(*MIXER, f"model.context={context}"), {}, {})
+    assert [layer[3].inner.stride for layer in task_for(tuned).abstract().blocks] == [1, 3, 9, 1]
 
 
 @pytest.mark.parametrize(

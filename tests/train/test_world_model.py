@@ -14,6 +14,8 @@ from meshes import Stepper, on_mesh, roughened
 from videos import bits, sliding, train, write_video
 
 from stoker.common.errors import UserError
+from stoker.record.store import RunInfo
+from stoker.train.checkpoints.folder import CheckpointFolder
 from stoker.train.config.loading import load_config
 from stoker.train.models.compute import Compute
 from stoker.train.tasks.actions.task import agreement
@@ -29,7 +31,7 @@ STORED = ROOT / "tests/stored/format-3-world"
 GAME = ("data.height=8", "data.width=16", "precision=fp32", "optim.schedule=constant", "optim.warmup=2")
 SHAPE = ("model.heads=2", "model.width=32", "model.mlp_width=32", "batch=8")
 ACTIONS = (*GAME, *SHAPE, "model.layers=2", "model.patch=4")
-WORLD = (*GAME, *SHAPE, "model.layers=2", "model.context=5", "options.rollouts=8", "options.rounds=2")
+WORLD = (*GAME, *SHAPE, "model.layers=2", "model.context=3", "options.rollouts=8", "options.rounds=2")
 TRUE = (*WORLD, "data.path=game.npz", f"options.tokenizer={STORED}/tokenizer")
 
 
@@ -47,7 +49,7 @@ def opened(*settings):
 
 
 def world_config(*settings):
-    return load_config("world-model", [*WORLD, "model.vocab=16", "options.actions=3", *settings])
+    return load_config("world-model", [*WORLD, "model.context=5", "model.vocab=16", "options.actions=3", *settings])
 
 
 def last(report, name):
@@ -260,9 +262,41 @@ def test_play_refuses_with_the_cause(changes, said):
     assert not Path("out.mp4").exists()
 
 
+def test_unusable_actions_do_not_stop_what_does_not_read_them():
+    frames = sliding(4, 6)[0]
+    np.savez("game.npz", frames=frames, actions=np.full((4, 6, 2), 0.5))
+    task = task_for(load_config("action-model", [*ACTIONS, "data.path=game.npz"]))
+    assert "not compared with true ones: game.npz has" in task.load_data().remarks[-1] and task.measure(None) == {}
+    write_video("clip.mp4", frames[0], rate=20)
+    np.save("clip.actions.npy", [99])
+    play(
+        f"{STORED}/world", "latest", [f"options.tokenizer={STORED}/tokenizer"], "clip.mp4", 1, "1x2", 0, Path("out.mp4")
+    )
+    with av.open("out.mp4") as played:
+        assert (played.streams.video[0].frames, played.streams.video[0].average_rate) == (3, 20)
+
+
+def test_episodes_of_two_frames_train_and_are_said_to_be_too_short_for_a_rollout():
+    frames, actions = sliding(8, 2)
+    np.savez("game.npz", frames=frames, actions=actions[:, :1])
+    task = opened("model.context=2", "data.val_fraction=0")
+    assert sorted(task.data.train.whole()[:, 0, -1]) == sorted(actions[:, 0])
+    assert "No rollout" in task.data.remarks[-1] and task.preview(None) == {}
+
+
+def test_a_tokenizer_that_trains_on_keeps_the_checkpoint_of_its_world_model(game, store):
+    folder = CheckpointFolder(store.open_run(RunInfo("tokenizer")).checkpoints)
+    (folder.path.parent / "attempt-1").mkdir()
+    for step in (500, 600, 700):
+        shutil.copytree(STORED / "tokenizer", folder.at(step).path)
+    opened("options.tokenizer=tokenizer@600")
+    folder.prune(keep=1, keep_best=False)
+    assert folder.steps() == [700, 600]
+
+
 def test_stored_models_give_the_tokens_actions_and_rollout_that_they_gave():
     trained, expected = load_model(f"{STORED}/world"), np.load(STORED / "expected.npz")
-    task = task_for(load_config("world-model", [*TRUE, "options.rounds=2"]))
+    task = task_for(load_config("world-model", [*TRUE, "model.context=5"]))
     world = task.world(trained.model, Codec.load(task.config, trained.config))
     frames, actions = expected["frames"], expected["actions"]
     np.testing.assert_array_equal(world.codec.tokens(frames), expected["tokens"])

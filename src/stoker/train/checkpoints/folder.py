@@ -55,6 +55,14 @@ class CheckpointFolder:
                 continue
         return min(((loss, step) for step, loss in losses.items() if loss is not None), default=(0, None))[1]
 
+    def _pin(self, step: int) -> Path:
+        return self.path / f"pinned-{step:08d}"
+
+    def pin(self, step: int) -> None:
+        """Another run needs it, so it is not pruned if this one trains on."""
+        if not self._pin(step).exists():
+            self._pin(step).touch()
+
     def clear_after(self, step: int) -> None:
         """Make way for a run that resumes at `step`: drop unfinished saves, and set damaged later ones aside."""
         for leftover in self.path.glob(".partial-*"):
@@ -78,5 +86,5 @@ class CheckpointFolder:
         for_rollback = next((step for step in steps if step <= safe_step), None)
         spared = {*in_use, for_rollback, self.best_step() if keep_best else None}
         for step in steps[keep:]:
-            if step not in spared:
+            if step not in spared and not self._pin(step).exists():
                 self._remove(step)

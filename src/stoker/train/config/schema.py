@@ -310,7 +310,7 @@ _READ_BY_SOME_TASKS: dict[tuple[str, ...], dict[str, tuple[str, ...]]] = {
     },
 }
 _NOT_READ_BY_OLMAX = (
-    *("block", "heads", "mlp_width", "max_context", "dropout", "attention", "float32_attention"),
+    *("block", "heads", "mlp_width", "dropout", "attention", "float32_attention"),
     *("scale_by_inverse_layer", "recompute", *LLAMA_ONLY),
 )
 # Where an optimizer's defaults differ from those below, and the keys that only some optimizers read.

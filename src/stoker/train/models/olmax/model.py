@@ -61,7 +61,7 @@ class Olmax(LanguageModel):
         super().__init__(make, config, options)
         assert config.vocab is not None
         width, half = config.width, max(1, config.width // 2)
-        turns = strides(options.mixer_size, config.context)
+        turns = strides(options.mixer_size, config.full_context)
 
         def layer(number: int) -> list[Sublayer]:
             parts: list[Convolutions | Mixer] = [

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
+from stoker.common.errors import UserError
 from stoker.train.config.schema import Config
 from stoker.train.models.compute import Compute
 from stoker.train.models.weights import Initializer
@@ -53,7 +54,13 @@ class ActionTask(QuantizingTask):
     def load_data(self) -> Data:
         data = super().load_data()
         sides = [self.footage.train, self.footage.held_out] if self.footage.held_out else []
-        self._true_actions = [(side, actions_by_start(side, None)) for side in sides]  # never trained on
+        self._true_actions: list[tuple[Episodes, dict[int, Actions]]] = []  # never trained on
+        try:
+            self._true_actions = [(side, actions_by_start(side, None)) for side in sides]
+        except UserError as error:  # such as continuous controls, which are one reason to learn latent actions
+            return replace(
+                data, remarks=(*data.remarks, f"The latent actions are not compared with true ones: {error}")
+            )
         return data
 
     def _pairs(self, model: ActionModel, episodes: Episodes, true: dict[int, Actions]) -> NDArray[np.int32]:

@@ -2,10 +2,12 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from stoker.common.errors import UserError
-from stoker.record.store import Store, place_of_model, with_step
+from stoker.record.store import RunFolder, Store, place_of_model, with_step
+from stoker.train.checkpoints.folder import CheckpointFolder
 from stoker.train.checkpoints.saved_model import SavedModel, read_model
 from stoker.train.config.schema import Config, flat_values
 from stoker.train.trained import restored
@@ -21,6 +23,14 @@ class Frozen:
     config: Config
     name: str  # by which this very checkpoint is found again, from any folder
     checksum: str
+
+    def pin(self) -> None:
+        name, step = with_step(self.name)
+        place = Path(name)
+        run = place if RunFolder.is_run(place) else place.parent.parent  # or it is a checkpoint's folder
+        if RunFolder.is_run(run):
+            with suppress(OSError):  # somebody else's run, or a disk that is only read
+                CheckpointFolder(RunFolder(run).checkpoints).pin(int(str(step)))
 
 
 def _read(name: str, which: str) -> SavedModel:

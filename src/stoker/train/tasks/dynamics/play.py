@@ -19,7 +19,7 @@ from stoker.train.tasks.registry import task_for
 from stoker.train.tasks.video.clips import load_footage
 from stoker.train.tasks.video.frames import Frame, Size, UnusableError
 from stoker.train.tasks.video.showing import require_a_video_name, write_video, zoom_for
-from stoker.train.tasks.video.sources import RATE_OF_ARRAYS, numbered_frames, one_source
+from stoker.train.tasks.video.sources import Source, numbered_frames, one_source, rate_of
 from stoker.train.tasks.video.true_actions import Actions, actions_by_start, actions_of, require_in_range
 from stoker.train.trained import restored
 
@@ -32,6 +32,7 @@ class _Prompt:
     name: str
     frames: NDArray[np.uint8]
     actions: Actions | None  # between them
+    source: Source
 
 
 def parse_actions(text: str, count: int) -> Actions:
@@ -67,8 +68,9 @@ def _from_file(task: DynamicsTask, world: World, name: str, wanted: int) -> _Pro
             raise UnusableError("has no frames")
     except UnusableError as error:
         raise UserError(f"{name} {error}.") from error
-    actions = None if world.codec.action_model else actions_of(source, lengths, world.model.action_count)
-    return _Prompt(name, np.stack(frames), actions[0] if actions else None)
+    needs_actions = wanted > 1 and not world.codec.action_model
+    actions = actions_of(source, lengths, world.model.action_count) if needs_actions else None
+    return _Prompt(name, np.stack(frames), actions[0] if actions else None, source)
 
 
 def _from_the_runs_data(task: DynamicsTask, world: World, wanted: int) -> _Prompt:
@@ -81,7 +83,7 @@ def _from_the_runs_data(task: DynamicsTask, world: World, wanted: int) -> _Promp
     actions = (
         None if world.codec.action_model else actions_by_start(episodes, world.model.action_count).get(episode.start)
     )
-    return _Prompt(episode.name, episodes.part(episode, 0, wanted), actions)
+    return _Prompt(episode.name, episodes.part(episode, 0, wanted), actions, episodes.sources[episode.source])
 
 
 def play(
@@ -123,7 +125,10 @@ def play(
         frame.repeat(zoom, 0).repeat(zoom, 1) for frame in itertools.chain(start, world.rollout(start, taken, seed))
     )
     write_video(
-        frames, Size(*(side * zoom for side in world.codec.size)), task.config.data.fps or RATE_OF_ARRAYS, output
+        frames,
+        Size(*(side * zoom for side in world.codec.size)),
+        task.config.data.fps or rate_of(prompt.source),
+        output,
     )
     whose = " under its own actions" if chosen is None else ""
     return f"Wrote {counted(given, 'frame')} of {prompt.name} and {len(taken) + 1 - given:,} more{whose} to {output}"

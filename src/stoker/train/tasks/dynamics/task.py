@@ -67,9 +67,8 @@ class DynamicsTask(ClipTask):
         """Codes that look alike start with embeddings that are alike, which would else take long to learn."""
         vocab, width = self.codec.tokenizer.config.model.code_count, self.config.model.width
         vectors = np.asarray(self.codec.tokenizer.model.quantizer.vectors(jnp.arange(vocab)))
-        shared = (vectors - vectors.mean(0)) @ np.random.default_rng(self.config.seed).normal(
-            size=(vectors.shape[1], width)
-        )
+        projection = np.random.default_rng(self.config.seed).normal(size=(vectors.shape[1], width))
+        shared = (vectors - vectors.mean(0)) @ projection
         shared /= shared.std() + 1e-12
         for name, array in super().drawn():
             if name in ("tokens", "head"):
@@ -106,10 +105,10 @@ class DynamicsTask(ClipTask):
         self.codec = Codec.load(self.config, earlier.config if earlier else None)
         keys = self._keys_of(self.codec)
         if earlier and not self.options.actions:
-            self.options = self.options.model_copy(
-                update={"actions": schema.flat_values(earlier.config)["options.actions"]}
-            )
+            self.options = self.options.model_copy(update={"actions": earlier.config.options.model_dump()["actions"]})
         self.data = self.load_data()
+        for frozen in self.codec.frozen:
+            frozen.pin()
         return {"options.actions": self.options.actions} | keys
 
     def open_held_out(self, source: Source) -> HeldOut | None:
@@ -141,12 +140,8 @@ class DynamicsTask(ClipTask):
         self.tokens = token_windows(codec, sides[-1], files[-1], judging.FRAMES)
         held_out = windows[-1].at_most(self.evaluated_clips) if footage.held_out else None
         data = footage.as_data(windows[0], held_out, *codec.checksums, digest_of(footage.train, true[0]))
-        if len(self.frames):
-            return data
-        return replace(
-            data,
-            remarks=(*data.remarks, f"No rollout is shown or judged: that takes episodes of {judging.FRAMES} frames."),
-        )
+        too_short = f"No rollout is shown or judged: that takes episodes of {judging.FRAMES} frames."
+        return data if len(self.frames) else replace(data, remarks=(*data.remarks, too_short))
 
     def example(self) -> jax.ShapeDtypeStruct:
         context = self.config.model.context

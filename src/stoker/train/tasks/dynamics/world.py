@@ -42,8 +42,12 @@ class Codec:
         return cls(tokenizer, load_frozen("action_model", config, trained_with), size, length)
 
     @property
+    def frozen(self) -> list[Frozen]:
+        return [one for one in (self.tokenizer, self.action_model) if one]
+
+    @property
     def checksums(self) -> list[str]:
-        return [frozen.checksum for frozen in (self.tokenizer, self.action_model) if frozen]
+        return [one.checksum for one in self.frozen]
 
     @property
     def grid(self) -> tuple[int, int]:

@@ -114,9 +114,10 @@ class LanguageTask(Task):
         keys = super().keys_from_source(source)
         keys |= self.config.own_code
         model = self.config.with_model(block=keys["model.block"], architecture=keys["model.architecture"])
-        if _is_gpt(model):
+        folds = model.model.architecture == "olmax"  # its mixers' strides follow from the full context
+        if folds or _is_gpt(model):
             context, full = self.config.model.context, source.model.full_context
-            if block_class(model.model).learned_positions:
+            if folds or block_class(model.model).learned_positions:
                 keys["model.context"] = min(context, full)
             keys["model.max_context"] = full if full > context else None
         return keys

@@ -50,7 +50,7 @@ def sources_of(files: Sequence[DataFile]) -> list[Source]:
         elif _MEDIA.fullmatch(suffix) or not file.from_folder:
             sources.append(Source("video", *alone))
     return sources + [
-        Source("frames", name, tuple(sorted(own, key=_in_counting_order))) for name, own in images.items()
+        Source("frames", name or ".", tuple(sorted(own, key=_in_counting_order))) for name, own in images.items()
     ]
 
 

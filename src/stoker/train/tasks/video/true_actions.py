@@ -58,7 +58,7 @@ def actions_of(source: Source, lengths: Sequence[int], count: int | None) -> lis
         raise UserError(f"The actions of {source.name} cannot be read: {error!s:.100}.") from error
     if stored is None:
         return None
-    if stored.ndim > 1 and stored.shape[-1] == 1:  # a column
+    if stored.ndim > 1 and stored.shape[-1] == 1 and stored.shape != (len(lengths), 1):  # a column
         stored = stored[..., 0]
     rows = np.atleast_2d(stored)
     if rows.ndim != 2 or len(rows) != len(lengths):
@@ -73,7 +73,7 @@ def actions_of(source: Source, lengths: Sequence[int], count: int | None) -> lis
         if len(row) not in (length, length - 1):
             raise UserError(
                 f"{source.name} has {counted(len(row), 'action')} for {counted(length, 'frame')}. "
-                "It needs one after each frame, and may leave out the last."
+                "It needs one after each frame that data.fps keeps, and may leave out the last."
             )
         require_in_range(row[: length - 1].tolist(), count or MAX_ACTIONS, source.name)
         found.append(row[: length - 1].astype(np.int32))
