@@ -13,7 +13,7 @@ from pathlib import Path
 import jax
 import numpy as np
 from PIL import Image
-from scipy.cluster.vq import kmeans2, vq
+from scipy.cluster.vq import vq
 
 from stoker.train.tasks.registry import task_for
 from stoker.train.tasks.video import quality
@@ -34,9 +34,25 @@ def cut(args):
     np.save(args.output, episodes)
 
 
+def k_means(points, count):
+    """From k-means++ on a sample. Starts drawn evenly would waste codes on patches that repeat."""
+    rng = np.random.default_rng(0)
+    sample = points[rng.choice(len(points), 50 * count)]
+    codebook, errors = np.empty((count, points.shape[1]), np.float32), np.full(len(sample), 1e6)
+    for code in range(count):
+        codebook[code] = sample[rng.choice(len(sample), p=errors / errors.sum())]
+        errors = np.minimum(errors, np.square(sample - codebook[code]).sum(1))
+    for _ in range(ITERATIONS):
+        nearest = np.concatenate([vq(part, codebook)[0] for part in np.array_split(points, 100)])
+        sizes = np.bincount(nearest, minlength=count)
+        sums = np.stack([np.bincount(nearest, column, count) for column in points.T], 1)
+        codebook[sizes > 0] = sums[sizes > 0] / sizes[sizes > 0, None]
+    return codebook
+
+
 def by_k_means(train, held_out, config):
     patches, wanted = (np.asarray(patches_of(clips, config.patch)) for clips in (train, held_out))
-    codebook, _ = kmeans2(patches.reshape(-1, patches.shape[-1]), config.code_count, ITERATIONS, minit="points", seed=0)
+    codebook = k_means(patches.reshape(-1, patches.shape[-1]), config.code_count)
     nearest = codebook[vq(wanted.reshape(-1, wanted.shape[-1]), codebook)[0]].reshape(wanted.shape)
     return np.asarray(clips_of(nearest, config.patch, *held_out.shape[2:4]))
 
