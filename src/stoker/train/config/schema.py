@@ -295,9 +295,9 @@ SHAPE_KEYS = tuple(
 VQ_ONLY = ("codes", "code_width", "commitment")
 VIDEO_TASKS = ("video", "actions", "dynamics")
 _READ_BY_SOME_TASKS: dict[tuple[str, ...], dict[str, tuple[str, ...]]] = {
-    VIDEO_TASKS: {"model": ("patch",), "data": ("height", "width", "fps")},
     ("video", "actions"): {"model": ("revive_after", *VQ_ONLY)},
     ("video",): {"model": ("version", "quantizer", "fsq_levels"), "data": ("augment",)},
+    VIDEO_TASKS: {"model": ("patch",), "data": ("height", "width", "fps")},
     ("language", "dynamics"): {"model": ("vocab",)},
     ("language",): {
         "model": (

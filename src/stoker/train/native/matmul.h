@@ -173,8 +173,34 @@ static __attribute__((noinline)) void multiply_rows(const void* a, long stride, 
     }
 }
 
+// For float32 products that are one vector wide or deep, as a narrow head's are. Tiles would cost more than the sums.
+static void multiply_thin(Operand a, Packed b, const Output& out, long rows, long columns, long depth) {
+    constexpr long ROWS = 8;
+    const long down = a.along_rows ? a.matrix.stride : 1, along = a.along_rows ? 1 : a.matrix.stride;
+    const Matrix result = out.result, addend = out.addend;
+    const float scale = out.scale, addend_scale = out.addend_scale;
+    for (long at = 0; at < columns; at += LANES)
+        for (long row = 0; row < rows; row += ROWS) {
+            const float *left[ROWS], *right = b.data + at / PANEL * PANEL * b.words + at % PANEL;
+            UNROLLED for (long i = 0; i < ROWS; i++) left[i] = (const float*)a.matrix.data + least(row + i, rows - 1) * down;
+            Vec sums[ROWS] = {};
+            for (long word = 0; word < depth; word++) {
+                Vec factor = vec(right + word * PANEL);
+                UNROLLED for (long i = 0; i < ROWS; i++) sums[i] += left[i][word * along] * factor;
+            }
+            UNROLLED for (long i = 0; i < ROWS; i++) {
+                if (row + i >= rows) break;
+                Vec x = sums[i] * scale;
+                if (addend.data) x += addend_scale * addend.load(row + i, at, columns - at);
+                result.store(row + i, at, x, columns - at);
+            }
+        }
+}
+
 // On this thread. `depth` may be less than what `b` was packed with.
 static void multiply(Operand a, Packed b, const Output& out, long rows, long columns, long depth) {
+    if (least(columns, depth) <= LANES && columns <= PANEL && !b.pairs && !a.matrix.bf16 && !out.bias)
+        return multiply_thin(a, b, out, rows, columns, depth);
     static thread_local Scratch scratch;
     const long words = words_in(depth, b.pairs), padded = round_up(words, LANES);
     const auto rows_times_b = b.pairs ? multiply_rows<HAS_PAIRS> : multiply_rows<false>;
