@@ -114,7 +114,9 @@ class StackWatch:
                 requests = self._folder.requests()
             looked_at = now
             for request in requests:
-                if request not in self._answered:
+                # After a hang's stacks the job is stopped, and those of its dying processes would hide them.
+                superseded = request.trigger == "silence" and Request("hang", request.key) in self._answered
+                if request not in self._answered and not superseded:
                     self._answered.add(request)
                     with self._faults.catching("stacks"):
                         self._answer(request)
