@@ -54,22 +54,27 @@ class SavedModel:
         write_checkpoint(path, manifest, arrays, self.source.tokenizer_spec)
 
 
-def read_base(base: Base, owner: str, instead: str | None = None) -> SavedModel:
-    """The model that an adapter was trained on. It may have moved, and be named `instead`."""
+def wherever_it_is(name: str, read: Callable[[str], SavedModel]) -> SavedModel:
+    """`stoker mv` or `stoker sync` may have taken a model elsewhere. The caller's checksum tells if it is the one."""
     try:
-        return _checked_base(base, owner, instead)
+        return read(name)
     except UserError:
-        # `stoker mv` or `stoker sync` may have taken it elsewhere. Its checksum tells.
-        for run in [] if instead else Store().once_at(*place_of_model(base.name)):
+        for run in Store().once_at(*place_of_model(name)):
             with suppress(UserError):
-                return _checked_base(base, owner, str(run.path))
+                return read(str(run.path))
         raise
 
 
-def _checked_base(base: Base, owner: str, instead: str | None) -> SavedModel:
+def read_base(base: Base, owner: str, instead: str | None = None) -> SavedModel:
+    """The model that an adapter was trained on. It may have moved, and be named `instead`."""
+    read = partial(_checked_base, base, owner)
+    return read(instead) if instead else wherever_it_is(base.name, read)
+
+
+def _checked_base(base: Base, owner: str, name: str) -> SavedModel:
     way_out = "If it has moved, add init_from=PLACE."
     try:
-        found = read_model(instead or base.name, str(base.step or "latest"))
+        found = read_model(name, str(base.step or "latest"))
     except UserError as error:
         raise UserError(f"{owner} holds an adapter for {base.name}. {error} {way_out}") from error
     checksum = found.checksum()

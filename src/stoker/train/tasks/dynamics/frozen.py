@@ -2,13 +2,14 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from stoker.common.errors import UserError
-from stoker.record.store import RunFolder, Store, place_of_model, with_step
+from stoker.record.store import RunFolder, with_step
 from stoker.train.checkpoints.folder import CheckpointFolder
-from stoker.train.checkpoints.saved_model import SavedModel, read_model
+from stoker.train.checkpoints.saved_model import read_model, wherever_it_is
 from stoker.train.config.schema import Config, flat_values
 from stoker.train.trained import restored
 
@@ -33,17 +34,6 @@ class Frozen:
                 CheckpointFolder(RunFolder(run).checkpoints).pin(int(str(step)))
 
 
-def _read(name: str, which: str) -> SavedModel:
-    try:
-        return read_model(name, which)
-    except UserError:
-        # `stoker mv` or `stoker sync` may have taken it elsewhere. Its checksum tells.
-        for run in Store().once_at(*place_of_model(name)):
-            with suppress(UserError):
-                return read_model(str(run.path), which)
-        raise
-
-
 def _require_the_same_frames(config: Config, other: Config, what: str) -> None:
     ours, theirs = flat_values(config), flat_values(other)
     needs = [f"{key}={theirs[key] or 'null'}" for key in _KEYS_OF_FRAMES if theirs[key] != ours[key]]
@@ -60,8 +50,9 @@ def load_frozen(option: str, config: Config, trained_with: Config | None = None)
     if not text:
         return None
     name, which = with_step(text)
+    which = which or with_step(before.get(key, ""))[1] or "latest"
     try:
-        saved = _read(name, which or with_step(before.get(key, ""))[1] or "latest")
+        saved = wherever_it_is(name, partial(read_model, which=which))
         saved.source.require_task(_TASKS[option])
     except UserError as error:
         raise UserError(f"{key}: {error}") from error
